@@ -23,12 +23,12 @@ if TYPE_CHECKING:
     from waypost._agent.events import Event
     from waypost._effects.tools import Call, Tool, tool
     from waypost._episodes.agent import EpisodeAgent
+    from waypost._episodes.collections import Baselines, Episodes
     from waypost._episodes.contract import Contract
     from waypost._episodes.episode import Episode
-    from waypost._episodes.evals.agents import Attempt
-    from waypost._episodes.evals.evaluation import evaluate
-    from waypost._episodes.library import Baselines, Episodes
     from waypost._episodes.recipe import Sandboxed
+    from waypost._evals.agents import Attempt
+    from waypost._evals.evaluation import evaluate
     from waypost._fleet.fleet import Fleet
     from waypost._runs.aio import AsyncRun, AsyncStore
     from waypost._runs.log import Checkpoint
@@ -80,11 +80,11 @@ _LAZY = {
     "_runs.log": ["Checkpoint"],
     "_runs.views": ["RunView"],
     "_episodes.agent": ["EpisodeAgent"],
-    "_episodes.evals.agents": ["Attempt"],
-    "_episodes.evals.evaluation": ["evaluate"],
+    "_evals.agents": ["Attempt"],
+    "_evals.evaluation": ["evaluate"],
     "_episodes.contract": ["Contract"],
     "_episodes.episode": ["Episode"],
-    "_episodes.library": ["Baselines", "Episodes"],
+    "_episodes.collections": ["Baselines", "Episodes"],
     "_episodes.recipe": ["Sandboxed"],
     "_fleet.fleet": ["Fleet"],
 }

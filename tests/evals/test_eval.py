@@ -10,7 +10,7 @@ import pytest
 
 import waypost
 from support.tools import missing, wait_until
-from waypost._episodes.library import Baselines
+from waypost._episodes.collections import Baselines
 from waypost.testing import Reply
 
 EXAMPLE = Path(__file__).parents[2] / "examples/repair"

@@ -6,8 +6,8 @@ import pytest
 
 from support.tools import wait_until
 from waypost import RunNotFound, UsageError
+from waypost._episodes.collections import Baselines, Episodes
 from waypost._episodes.contract import Contract
-from waypost._episodes.library import Baselines, Episodes
 
 CHECK = "sh tests/check.sh"
 SOLVE = "echo 42 > answer"

@@ -5,9 +5,9 @@ from statistics import fmean
 import pytest
 
 from waypost import UsageError
-from waypost._episodes.evals.plan import attempt_id
-from waypost._episodes.evals.scores import pass_at, summarize
-from waypost._episodes.evals.suite import load_suite
+from waypost._evals.plan import attempt_id
+from waypost._evals.scores import pass_at, summarize
+from waypost._evals.suite import load_suite
 from waypost._runs.options import check_id
 
 TOP = 'baseline = "demo"\nagent = { command = "true" }\n'

@@ -11,7 +11,7 @@ import pytest
 import waypost
 from support.fleet import working
 from support.tools import wait_until
-from waypost._episodes.evals.plan import read_plan
+from waypost._evals.plan import read_plan
 from waypost._fleet.evaluations import Attempts
 from waypost._fleet.stints import Stop
 from waypost._journal.records import Folder

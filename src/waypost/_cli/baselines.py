@@ -28,7 +28,7 @@ from waypost._cli.app import (
 
 if TYPE_CHECKING:
     from waypost._episodes.baseline import Baseline
-    from waypost._episodes.library import Baselines
+    from waypost._episodes.collections import Baselines
 
 baseline_app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Build and check immutable environments.")
 app.add_typer(baseline_app, name="baseline")
@@ -38,7 +38,7 @@ Name = Annotated[str, typer.Argument(metavar="NAME[@DIGEST]", help="Without a di
 
 @contextlib.contextmanager
 def _baselines(location: str | None) -> Iterator[Baselines]:
-    from waypost._episodes.library import Baselines
+    from waypost._episodes.collections import Baselines
 
     with open_store(location) as store:
         yield Baselines(store)

@@ -32,8 +32,8 @@ from waypost._cli.running import Wait
 from waypost._cli.settings import recorded_secrets
 
 if TYPE_CHECKING:
+    from waypost._episodes.collections import Episodes
     from waypost._episodes.episode import Episode
-    from waypost._episodes.library import Episodes
 
 episode_app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Work in sandboxes made from a baseline.")
 app.add_typer(episode_app, name="episode")
@@ -45,7 +45,7 @@ _TIMED_OUT, _PIPE_CLOSED = 124, 128 + signal.SIGPIPE
 @contextlib.contextmanager
 def episodes_in(location: str | None, id: str | None = None) -> Iterator[Episodes]:
     """With the id of one that is to be opened, the store also keeps out what its run has named as secret."""
-    from waypost._episodes.library import Episodes
+    from waypost._episodes.collections import Episodes
 
     with open_store(location) as store:
         if id is not None:

@@ -20,8 +20,8 @@ from waypost._cli.fleet import QueueOption, TemporalOption, fleet_of
 from waypost._runs.store import Store
 
 if TYPE_CHECKING:
-    from waypost._episodes.evals.evaluation import Progress
     from waypost._episodes.verifier import EpisodeVerdict
+    from waypost._evals.evaluation import Progress
 
 _MOST_ERRORS_SHOWN = 10
 
@@ -104,7 +104,7 @@ def evaluate(
     Wrong answers exit with 0. It exits with 1 if some attempt could not be scored.
     """
     from waypost._base.secrets import PROVIDER_KEYS, read_env_file
-    from waypost._episodes.evals import evaluation
+    from waypost._evals import evaluation
 
     agent = {"function": function, "command": command, "model": model}
     if env_file:

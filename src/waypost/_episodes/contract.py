@@ -84,7 +84,7 @@ class Contract(Struct, frozen=True, kw_only=True):
                 msgspec.structs.force_setattr(self, name, float(min(seconds, _FOR_EVER)))
 
 
-class Facts(Struct, frozen=True, kw_only=True):
+class EpisodeFacts(Struct, frozen=True, kw_only=True):
     """Kept in the run's setup, so that a rewind or a fork takes them along. Add fields with defaults."""
 
     format: int = _FORMAT
@@ -100,7 +100,7 @@ class Facts(Struct, frozen=True, kw_only=True):
     machine: str = ""  # where a runtime was left running with no owner
 
 
-def stage_facts(session: Session, facts: Facts, baseline: Baseline) -> None:
+def stage_facts(session: Session, facts: EpisodeFacts, baseline: Baseline) -> None:
     """For the next checkpoint, with the versions that every checkpoint records. Without a storage id, it gets one."""
     facts = msgspec.structs.replace(facts, storage=facts.storage or os.urandom(8).hex())
     recipe, setup = baseline._recipe, session.fold.setup
@@ -114,11 +114,11 @@ def stage_facts(session: Session, facts: Facts, baseline: Baseline) -> None:
     session.stage_setup(options=setup.options | {EPISODE: plain(facts)}, versions=setup.versions | versions)
 
 
-def facts_in(recorded: Mapping[str, Any], id: str, trace: str) -> Facts:
+def facts_in(recorded: Mapping[str, Any], id: str, trace: str) -> EpisodeFacts:
     if EPISODE not in recorded:
         raise UsageError(f"Run {id} is not an episode. Choose another id; `waypost episode list` lists them.")
     try:
-        facts = msgspec.convert(recorded[EPISODE], Facts)
+        facts = msgspec.convert(recorded[EPISODE], EpisodeFacts)
     except msgspec.ValidationError:
         facts = None
     if facts is None or facts.format != _FORMAT:

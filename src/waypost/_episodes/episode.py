@@ -20,7 +20,7 @@ from waypost._base.text import clip, listing
 from waypost._effects.ledger import Ledger
 from waypost._episodes import folders
 from waypost._episodes.baseline import Baseline, bare_spec, store_covers, unpacked
-from waypost._episodes.contract import Contract, Facts, facts_in, stage_facts
+from waypost._episodes.contract import Contract, EpisodeFacts, facts_in, stage_facts
 from waypost._episodes.made_folder import MadeFolder, persisted_in, workspace_in
 from waypost._episodes.services import run_outside, shell, start_services, wind_down
 from waypost._runs.options import check_positive
@@ -184,7 +184,7 @@ class Episode:
         return trees.inside(trees.find(self._session.batch, tree, b"workspace")) if self._recipe.persist else tree
 
     @property
-    def _facts(self) -> Facts:
+    def _facts(self) -> EpisodeFacts:
         return facts_in(self._session.fold.setup.options, self.id, self._session.fold.trace)
 
     def _stage(self, **changes: Any) -> None:

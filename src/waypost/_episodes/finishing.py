@@ -183,7 +183,7 @@ def _retain(store: Store, id: str, kept: Kept, *, exported: bool) -> None:
 
 
 def _delete_run(store: Store, id: str) -> None:
-    from waypost._episodes.library import Episodes
+    from waypost._episodes.collections import Episodes
 
     Episodes(store)._delete_run(id)
 

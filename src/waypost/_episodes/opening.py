@@ -10,7 +10,7 @@ from waypost._base.errors import RunBusy, RunNotFound, UsageError, WaypostError,
 from waypost._base.machine import boot_id, host_name, user_name
 from waypost._episodes import baseline as baselines
 from waypost._episodes.baseline import Baseline, Manifest
-from waypost._episodes.contract import Contract, Facts, facts_in, stage_facts
+from waypost._episodes.contract import Contract, EpisodeFacts, facts_in, stage_facts
 from waypost._episodes.episode import Episode
 from waypost._episodes.recipe import Recipe, plain
 from waypost._runs import files, sandboxed
@@ -25,7 +25,7 @@ from waypost._runtimes.spec import Base
 from waypost._storage import Storage
 
 
-def baseline_of(storage: Storage, facts: Facts) -> Baseline:
+def baseline_of(storage: Storage, facts: EpisodeFacts) -> Baseline:
     if facts.recipe:
         return Baseline(Manifest(recipe=facts.recipe, fingerprint=sandboxes.fingerprint(Base())), 0)
     return baselines.find(storage, facts.baseline)
@@ -103,13 +103,13 @@ class _Opening:
         if facts.baseline:
             _choose_folder(session)
 
-    def _create(self, session: Session) -> Facts:
+    def _create(self, session: Session) -> EpisodeFacts:
         if not (self.wanted or self.recipe):
             raise RunNotFound(f"There is no episode {session.run.id}. Name a baseline to create it from.")
         if self.recipe and session.options.get("workspace") is None:
             raise UsageError("A sandbox with no baseline works in a folder of yours. Name it as the workspace.")
         session.options["trace"] = trace = new_trace(session.options.get("trace"))
-        facts = Facts(baseline=str(self.wanted or ""), recipe=self.recipe, contract=Contract(), trace=trace)
+        facts = EpisodeFacts(baseline=str(self.wanted or ""), recipe=self.recipe, contract=Contract(), trace=trace)
         self.baseline = self.wanted or baseline_of(session.storage, facts)
         first = self.baseline._manifest.parts.get("workspace")
         usual = Contract(
@@ -118,7 +118,7 @@ class _Opening:
         contract = _completed(self.contract or usual, usual)
         return replace(facts, contract=contract, secrets=self.baseline._recipe.secrets)
 
-    def _resume(self, session: Session) -> Facts:
+    def _resume(self, session: Session) -> EpisodeFacts:
         id, fold = session.run.id, session.fold
         half_made = session.lease.abandoned and fold.last.kind == "create"  # by a killed process: this one finishes it
         if self.only_new and not half_made:

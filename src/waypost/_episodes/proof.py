@@ -19,7 +19,7 @@ from waypost._runtimes import sandboxes
 from waypost._runtimes.spec import HOME
 
 if TYPE_CHECKING:
-    from waypost._episodes.library import Episodes
+    from waypost._episodes.collections import Episodes
 
 _PLACES = ("/", "/tmp", "/var/tmp", "/dev/shm", HOME, "/etc", "/opt", "/run", "/usr/local")
 

@@ -19,10 +19,10 @@ from waypost._base.errors import RunBusy, RunNotFound, RunPaused, UsageError, Wa
 from waypost._base.secrets import Secrets
 from waypost._effects.invoke import on_thread
 from waypost._episodes import baseline as baselines
-from waypost._episodes.evals.attempts import Worker, secrets_of
-from waypost._episodes.evals.plan import attempt_id, read_plan
-from waypost._episodes.evals.results import make_row
 from waypost._episodes.recipe import Recipe
+from waypost._evals.attempts import Worker, secrets_of
+from waypost._evals.plan import attempt_id, read_plan
+from waypost._evals.results import make_row
 from waypost._fleet.connection import Temporal
 from waypost._fleet.stints import DRAINING, Stop
 from waypost._fleet.workflows import AGAIN, ATTEMPT, FAILED, OVER
@@ -30,7 +30,7 @@ from waypost._runs.store import Store
 from waypost._storage.shared.outage import StoreUnreachable
 
 if TYPE_CHECKING:
-    from waypost._episodes.evals.evaluation import Evaluation
+    from waypost._evals.evaluation import Evaluation
 
 IN_FLIGHT = 1000
 _UNTRUSTED, _UNKNOWN_FUNCTION = "untrusted", "unknown function"

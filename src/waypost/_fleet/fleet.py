@@ -30,7 +30,7 @@ from waypost._storage.catalog import RunRow
 if TYPE_CHECKING:
     from temporalio.client import Client
 
-    from waypost._episodes.evals.evaluation import Evaluation
+    from waypost._evals.evaluation import Evaluation
     from waypost._fleet.stints import AgentSource
 
 _POLL_SECONDS = 0.25

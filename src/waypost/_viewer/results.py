@@ -8,8 +8,8 @@ from pathlib import Path
 import msgspec
 
 from waypost._base.errors import UsageError, describe
-from waypost._episodes.evals.results_file import ResultsFile
-from waypost._episodes.evals.scores import summarize
+from waypost._evals.results_file import ResultsFile
+from waypost._evals.scores import summarize
 from waypost._viewer.queries import Json, shown
 
 

@@ -44,7 +44,7 @@ def is_read(effects: Mapping[str, Mapping[str, Any]], tool: str) -> bool:
     return effects.get(tool, {}).get("effect") == "read"
 
 
-class Attempt:
+class FrameworkCall:
     """Runs one call the framework's way. A subclass has `run` or `arun`, which return the result as text.
 
     They may set `native`: plain data that rebuilds the framework's own form of the result after a restart.

@@ -29,7 +29,7 @@ from waypost._runs.settle import Job, Steps, settle, waiting
 from waypost._runs.store import Store
 from waypost._runs.views import open_calls
 from waypost._runs.watching import tell
-from waypost.integrations._calls import Attempt
+from waypost.integrations._calls import FrameworkCall
 
 T = TypeVar("T")
 AnyStore = Store | AsyncStore
@@ -185,14 +185,14 @@ class Host:
             self._notes_read = len(notes)
             return self._results.get(id)
 
-    def call(self, call: ToolCall, attempt: Attempt, options: dict[str, Any]) -> Result:
+    def call(self, call: ToolCall, attempt: FrameworkCall, options: dict[str, Any]) -> Result:
         """The call's recorded outcome, or else the one that it comes to now. Raises `RunWaiting` for a hold."""
         tool = attempt.as_tool(call.tool, options, is_async=False)
         with self._place(call, tool) as ahead:
             ahead.result()
             return self.run._drive(self._settle(call, tool, attempt))
 
-    async def acall(self, call: ToolCall, attempt: Attempt, options: dict[str, Any]) -> Result:
+    async def acall(self, call: ToolCall, attempt: FrameworkCall, options: dict[str, Any]) -> Result:
         tool = attempt.as_tool(call.tool, options, is_async=True)
         with self._place(call, tool) as ahead:
             await asyncio.wrap_future(ahead)
@@ -200,7 +200,7 @@ class Host:
 
     def abandon(self, call: ToolCall) -> None:
         """The framework has gone past a pending call. One that had begun is in doubt; any other is refused."""
-        self.run._drive(self._settle(call, None, Attempt()))
+        self.run._drive(self._settle(call, None, FrameworkCall()))
 
     def settle_first(self) -> None:
         """Before a lone agent asks its model anything new, no call may be left pending."""
@@ -238,7 +238,7 @@ class Host:
         finally:
             _inner.reset(token)
 
-    def _settle(self, call: ToolCall, tool: AnyTool | None, attempt: Attempt) -> Steps[Result]:
+    def _settle(self, call: ToolCall, tool: AnyTool | None, attempt: FrameworkCall) -> Steps[Result]:
         session = self.session
         session.check_open()
         if known := self.result(call.id):

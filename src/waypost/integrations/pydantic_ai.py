@@ -27,7 +27,7 @@ from waypost._formats.chat import chat_reply
 from waypost._runs.aio import off_loop
 from waypost._runs.options import RunOptions
 from waypost._runs.watching import tell
-from waypost.integrations._calls import Attempt, Effects, declared, is_read
+from waypost.integrations._calls import Effects, FrameworkCall, declared, is_read
 from waypost.integrations._host import AnyStore, Host, Result, check_setup, hosting, name_for
 
 __all__ = ["WaypostCapability"]
@@ -59,7 +59,7 @@ def _follows_a_timeout(error: BaseException | None) -> bool:
     return error is not None
 
 
-class _ToolCall(Attempt):
+class _ToolCall(FrameworkCall):
     suspensions = (exceptions.CallDeferred, exceptions.ApprovalRequired)
 
     def __init__(self, tool: str, execute: Callable[[], Any]) -> None:

@@ -173,7 +173,7 @@ def _near(number: int, count: int) -> int:
     return number - count if count - number <= _RECENT else number
 
 
-class Draft:
+class PendingNote:
     """The items and values of a note in the making. The history is untouched until it applies the note."""
 
     def __init__(self, history: History) -> None:

@@ -16,7 +16,7 @@ from waypost._base.errors import ToolFailed, UsageError
 from waypost._dialects import ToolCall
 from waypost._runs.aio import off_loop
 from waypost._runs.watching import tell
-from waypost.integrations._calls import Attempt, Effects, declared, is_read
+from waypost.integrations._calls import Effects, FrameworkCall, declared, is_read
 from waypost.integrations._host import Result, in_thread, name_for
 from waypost.integrations.langgraph._saver import WaypostSaver
 from waypost.integrations.langgraph._thread import Thread, as_reply, message_name
@@ -58,7 +58,7 @@ def _text_of(answer: Any) -> str:
     return str(answer.text) if isinstance(answer, ToolMessage) else ""
 
 
-class _ToolCall(Attempt):
+class _ToolCall(FrameworkCall):
     suspensions = (GraphBubbleUp,)
 
     def __init__(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Any]) -> None:

@@ -28,7 +28,7 @@ from waypost._runs.options import Path, RunOptions
 from waypost._storage.catalog import Point
 from waypost.integrations._host import AnyStore, check_setup, in_thread, opened
 from waypost.integrations._pool import WAIT_SECONDS, Pool, delete_run, read_fold, run_id
-from waypost.integrations.langgraph._history import Draft, History, Key, Recent, Saved, restored, shrunk
+from waypost.integrations.langgraph._history import History, Key, PendingNote, Recent, Saved, restored, shrunk
 from waypost.integrations.langgraph._thread import LANGGRAPH, Thread
 
 _TRIGGERS = ("branch:", "__start__")  # channels that make a node run next
@@ -202,7 +202,7 @@ class WaypostSaver(BaseCheckpointSaver[int]):
         thread, namespace = _place(config)
         parent, values = get_checkpoint_id(config), checkpoint["channel_values"]
         with self._writing(thread) as owned:
-            draft, earlier = Draft(owned.history), owned.history.saved.get((namespace, parent or ""))
+            draft, earlier = PendingNote(owned.history), owned.history.saved.get((namespace, parent or ""))
             before = earlier.channels if earlier else {}
             # An unchanged channel is carried over, whether or not the caller sent its value again.
             channels = {
@@ -230,7 +230,7 @@ class WaypostSaver(BaseCheckpointSaver[int]):
     ) -> None:
         thread, namespace = _place(config)
         with self._writing(thread) as owned:
-            draft = Draft(owned.history)
+            draft = PendingNote(owned.history)
             entries = [
                 (WRITES_IDX_MAP.get(channel, index), channel, owned.pack(draft, self.serde, value))
                 for index, (channel, value) in enumerate(writes)

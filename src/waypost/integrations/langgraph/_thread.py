@@ -19,7 +19,7 @@ from waypost._formats.chat import chat_reply
 from waypost._journal.records import Note
 from waypost._runs.options import RunOptions
 from waypost.integrations._host import AnyStore, Host, name_for
-from waypost.integrations.langgraph._history import FORMAT, Draft, History, Recent, Typed
+from waypost.integrations.langgraph._history import FORMAT, History, PendingNote, Recent, Typed
 
 LANGGRAPH = "langgraph"
 _SAVE_SECONDS = 120
@@ -99,7 +99,7 @@ class Thread(Host):
             self.history.serialised[item.id] = (type(item), copy.deepcopy(fields), typed)
         return typed
 
-    def pack(self, draft: Draft, serde: SerializerProtocol, value: Any, base: int | None = None) -> int:
+    def pack(self, draft: PendingNote, serde: SerializerProtocol, value: Any, base: int | None = None) -> int:
         if type(value) is list:
             return draft.value([draft.item(self._dump_item(serde, item)) for item in value], base)
         return draft.value(draft.item(self._dump_item(serde, value)), base)

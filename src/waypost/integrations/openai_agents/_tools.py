@@ -26,11 +26,11 @@ from openai.types.responses import ResponseFunctionToolCall
 from waypost._base.errors import ToolFailed, UsageError
 from waypost._dialects import ToolCall, results_in
 from waypost._effects.tools import OUTSIDE
-from waypost.integrations._calls import Attempt
+from waypost.integrations._calls import FrameworkCall
 from waypost.integrations._host import Host
 
 
-class _ToolCall(Attempt):
+class _ToolCall(FrameworkCall):
     def __init__(self, tool: FunctionTool, context: ToolContext[Any], arguments: str) -> None:
         super().__init__()
         self._tool, self._context, self._arguments = tool, context, arguments

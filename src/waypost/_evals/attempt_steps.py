@@ -18,13 +18,13 @@ from waypost._dialects import DIALECTS
 from waypost._episodes import finishing
 from waypost._episodes.contract import Contract, facts_in
 from waypost._episodes.episode import Episode
-from waypost._episodes.evals import agents, results
-from waypost._episodes.evals.plan import Plan, attempt_id
-from waypost._episodes.evals.suite import Task
 from waypost._episodes.opening import open_episode
 from waypost._episodes.overlay import Files, lay_over
 from waypost._episodes.services import last_words, shell
 from waypost._episodes.verifier import TASK_READY, ready_tree
+from waypost._evals import agents, results
+from waypost._evals.plan import Plan, attempt_id
+from waypost._evals.suite import Task
 from waypost._journal.reader import Span
 from waypost._runs import watching
 from waypost._runs.files import made_folder
@@ -38,7 +38,7 @@ _SETUP_SECONDS = 3600
 _LOG_BYTES = 4000
 
 
-class Job(Struct, frozen=True):
+class Assignment(Struct, frozen=True):
     """It brings the plan that its sender checked, which the store could meanwhile have been given another of."""
 
     evaluation: str
@@ -57,15 +57,26 @@ class Supervisor(Protocol):
         """Whether to leave the attempt at its next checkpoint, for another worker."""
 
 
-def play(store: Store, job: Job, supervisor: Supervisor) -> None:
-    id, task = attempt_id(job.evaluation, job.task, job.number), job.plan.task(store, job.task)
-    with _open(store, job.plan, task, id, {"id": job.evaluation, "task": job.task, "attempt": job.number}) as episode:
+def run_attempt(store: Store, assignment: Assignment, supervisor: Supervisor) -> None:
+    id, task = (
+        attempt_id(assignment.evaluation, assignment.task, assignment.number),
+        assignment.plan.task(store, assignment.task),
+    )
+    with _open(
+        store,
+        assignment.plan,
+        task,
+        id,
+        {"id": assignment.evaluation, "task": assignment.task, "attempt": assignment.number},
+    ) as episode:
         if episode._facts.state != "finished":
             if not results.ending(store.read(id)):
-                if not job.plan.source and not ready_tree(episode):
-                    _set_up(episode, task, job.plan.agent.script)
-                if not supervisor.draining() and (ended := _let_agent_work(store, episode, job, task, supervisor)):
-                    _record_ending(episode, ended | {"retries": job.retries})
+                if not assignment.plan.source and not ready_tree(episode):
+                    _set_up(episode, task, assignment.plan.agent.script)
+                if not supervisor.draining() and (
+                    ended := _let_agent_work(store, episode, assignment, task, supervisor)
+                ):
+                    _record_ending(episode, ended | {"retries": assignment.retries})
             if supervisor.draining():
                 episode.detach()
                 return
@@ -159,11 +170,11 @@ def _seconds_spent(session: Session) -> float:
 
 
 def _let_agent_work(
-    store: Store, episode: Episode, job: Job, task: Task, supervisor: Supervisor
+    store: Store, episode: Episode, assignment: Assignment, task: Task, supervisor: Supervisor
 ) -> dict[str, Any] | None:
     """How the agent ended, or None if it has only paused for a drain."""
     session, spent = episode._session, _seconds_spent(episode._session)
-    if job.late or spent >= task.seconds:
+    if assignment.late or spent >= task.seconds:
         return {"stopped": "time", "seconds": task.seconds}
     episode.start()
     _check_verifier(episode, task)
@@ -189,7 +200,7 @@ def _let_agent_work(
     watching.watchers.append(watch)
     supervisor.alarm(left)
     try:
-        if result := agents.act(job.plan.agent, episode, task, job.number, supervisor.draining):
+        if result := agents.act(assignment.plan.agent, episode, task, assignment.number, supervisor.draining):
             said = session.secrets.hide(result.stdout + result.stderr)[-_LOG_BYTES:].decode(errors="replace")
             ended |= {"agent_exit_code": result.code, "agent_log": said}
     except RunPaused:

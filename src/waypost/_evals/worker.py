@@ -21,7 +21,7 @@ import msgspec
 from waypost._agent.file_tools import read_output
 from waypost._base.errors import RunWaiting, UsageError, WaypostError, describe
 from waypost._base.secrets import Secrets
-from waypost._episodes.evals import agents, playing
+from waypost._evals import agents, attempt_steps
 from waypost._runs.store import Store
 from waypost._runs.toolkit import Toolkit
 
@@ -54,7 +54,7 @@ def _work(job: dict[str, Any], pipes: _Pipes) -> NoReturn:
             agents.load_function(job["check"])
         else:
             with Store(job["store"], secrets=job["secrets"], lease_seconds=job["lease_seconds"]) as store:
-                playing.play(store, msgspec.convert(job["attempt"], playing.Job), pipes)
+                attempt_steps.run_attempt(store, msgspec.convert(job["attempt"], attempt_steps.Assignment), pipes)
         pipes.tell({"error": ""})
         code = 0
     except BaseException as error:

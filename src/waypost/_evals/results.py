@@ -10,10 +10,10 @@ import msgspec
 
 from waypost import _dialects
 from waypost._base.errors import RunNotFound
-from waypost._episodes.evals.plan import Plan, attempt_id
-from waypost._episodes.evals.results_file import FORMAT
-from waypost._episodes.evals.suite import Task
 from waypost._episodes.finishing import kept_in
+from waypost._evals.plan import Plan, attempt_id
+from waypost._evals.results_file import FORMAT
+from waypost._evals.suite import Task
 from waypost._journal.fold import Fold
 from waypost._journal.reader import Journal
 from waypost._journal.records import MODEL, ORIGINS, Note, Progress

@@ -13,16 +13,16 @@ from msgspec.structs import replace
 from waypost._base.errors import UsageError, warn
 from waypost._episodes import finishing
 from waypost._episodes.baseline import Baseline
+from waypost._episodes.collections import Baselines
 from waypost._episodes.contract import facts_in
-from waypost._episodes.evals.attempts import Worker
-from waypost._episodes.evals.plan import Entry, Plan, Source, attempts_at, read_plan
-from waypost._episodes.evals.playing import EVALUATION
-from waypost._episodes.evals.results_file import ResultsFile
-from waypost._episodes.evals.suite import Suite, Task
-from waypost._episodes.library import Baselines
 from waypost._episodes.overlay import Files
 from waypost._episodes.recipe import Recipe, read_recipe
 from waypost._episodes.verifier import TASK_READY
+from waypost._evals.attempt_steps import EVALUATION
+from waypost._evals.attempts import Worker
+from waypost._evals.plan import Plan, Source, StoredTask, attempts_at, read_plan
+from waypost._evals.results_file import ResultsFile
+from waypost._evals.suite import Suite, Task
 from waypost._runs.run import Run
 from waypost._runs.sandboxed import secret_values
 from waypost._runs.store import Store
@@ -31,7 +31,7 @@ _ANEW = "Put it back, or start a new evaluation with another --out"
 Tell = Callable[[str], object]
 
 
-class Draft(NamedTuple):
+class UnsavedPlan(NamedTuple):
     """A plan before it is stored."""
 
     suite: Suite  # with only the tasks to run
@@ -59,7 +59,7 @@ class Draft(NamedTuple):
             bare = keep(
                 task, msgspec.json.encode(replace(task, baseline="", files={}, verify_files={}), order="sorted")
             )
-            entry = Entry(baselines[task.id], bare, refs[id(task.files)], refs[id(task.verify_files)])
+            entry = StoredTask(baselines[task.id], bare, refs[id(task.files)], refs[id(task.verify_files)])
             if entries.get(task.id) == entry:
                 continue
             if task.id in entries:
@@ -81,7 +81,7 @@ class Draft(NamedTuple):
 
 def draft_plan(
     store: Store, suite: Suite, id: str | None, source: str | None, only: Sequence[str], *, here: bool, tell: Tell
-) -> Draft:
+) -> UnsavedPlan:
     """`id` is the evaluation to carry on. Unless the attempts run `here`, keys and secrets are the workers' affair."""
     old = read_plan(store, id) if id else None
     suite, start, pinned = _choose(store, suite, source, only, old)
@@ -89,7 +89,7 @@ def draft_plan(
         what = "agent" if old.agent != suite.agent else "--from"
         raise UsageError(f"The {what} differs from that of evaluation {id}, which the results file holds. {_ANEW}.")
     _check_agent(store, suite, here)
-    return Draft(suite, start, _baselines(store, suite, old, pinned, here, tell))
+    return UnsavedPlan(suite, start, _baselines(store, suite, old, pinned, here, tell))
 
 
 def _choose(

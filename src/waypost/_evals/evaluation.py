@@ -19,12 +19,12 @@ from msgspec import Struct
 from waypost._base.errors import RunBusy, RunNotFound, UsageError
 from waypost._base.text import clip
 from waypost._episodes import finishing
-from waypost._episodes.evals.attempts import Worker
-from waypost._episodes.evals.plan import Plan, attempt_id, read_plan
-from waypost._episodes.evals.planning import Draft, draft_plan
-from waypost._episodes.evals.results_file import Key, ResultsFile
-from waypost._episodes.evals.scores import summarize
-from waypost._episodes.evals.suite import Suite, load_suite
+from waypost._evals.attempts import Worker
+from waypost._evals.plan import Plan, attempt_id, read_plan
+from waypost._evals.planning import UnsavedPlan, draft_plan
+from waypost._evals.results_file import Key, ResultsFile
+from waypost._evals.scores import summarize
+from waypost._evals.suite import Suite, load_suite
 from waypost._runs import options
 from waypost._runs.store import Store
 
@@ -130,7 +130,7 @@ def _in_brief(row: dict[str, Any]) -> str:
 
 
 @contextlib.contextmanager
-def _owning(store: Store, id: str | None, draft: Draft, file: ResultsFile) -> Iterator[Evaluation]:
+def _owning(store: Store, id: str | None, draft: UnsavedPlan, file: ResultsFile) -> Iterator[Evaluation]:
     """The run comes before the file, so an empty file always has its evaluation in the store."""
     goal = None if id else f"Evaluate {draft.suite.path.name} into {file.path}"
     with store.run(id or _stem(draft.suite, file) + os.urandom(3).hex(), goal=goal) as run:

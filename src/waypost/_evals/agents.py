@@ -15,8 +15,8 @@ from waypost._base.errors import RunPaused, UsageError, WaypostError, describe
 from waypost._base.modules import load_module
 from waypost._effects.tools import Tool
 from waypost._episodes.episode import Episode
-from waypost._episodes.evals.suite import MOST_COMMAND_BYTES, AgentSpec, Task
 from waypost._episodes.services import shell
+from waypost._evals.suite import MOST_COMMAND_BYTES, AgentSpec, Task
 from waypost._runs.options import check_positive
 from waypost._runtimes.sandbox import Result
 

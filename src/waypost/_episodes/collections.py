@@ -16,7 +16,7 @@ from waypost._base.errors import RunNotFound, StoreDamaged, UsageError, warn
 from waypost._base.machine import host_name
 from waypost._episodes import baseline as baselines
 from waypost._episodes.baseline import Baseline
-from waypost._episodes.contract import Contract, Facts, facts_in
+from waypost._episodes.contract import Contract, EpisodeFacts, facts_in
 from waypost._episodes.episode import Episode
 from waypost._episodes.made_folder import workspace_in
 from waypost._episodes.opening import baseline_of, open_episode
@@ -53,7 +53,7 @@ class EpisodeInfo(Struct, frozen=True, kw_only=True):
     contract: Contract
 
 
-def _views(store: Store) -> Iterator[tuple[RunView, Facts]]:
+def _views(store: Store) -> Iterator[tuple[RunView, EpisodeFacts]]:
     for run in store.runs():
         try:
             if EPISODE in (view := store.read(run.id))._recorded:
@@ -164,7 +164,7 @@ class Episodes:
     def _running(self) -> dict[str, str]:
         return {sandbox.label: sandbox.id for sandbox in sandboxes.find(sandbox_home(self._store._storage))}
 
-    def _info(self, view: RunView, facts: Facts, running: dict[str, str]) -> EpisodeInfo:
+    def _info(self, view: RunView, facts: EpisodeFacts, running: dict[str, str]) -> EpisodeInfo:
         storage, runtime = self._store._storage, running.get(sandbox_label(view._run))
         if facts.state == "running" and not runtime:
             elsewhere = facts.machine not in ("", host_name()) or (storage.shared and view.status == "running")

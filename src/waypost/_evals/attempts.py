@@ -19,10 +19,10 @@ from msgspec.structs import replace
 
 from waypost._base.errors import RunPaused, UsageError
 from waypost._episodes import baseline as baselines
-from waypost._episodes.evals.plan import Plan
-from waypost._episodes.evals.playing import Job
-from waypost._episodes.evals.results import make_row
-from waypost._episodes.evals.suite import AgentSpec
+from waypost._evals.attempt_steps import Assignment
+from waypost._evals.plan import Plan
+from waypost._evals.results import make_row
+from waypost._evals.suite import AgentSpec
 from waypost._runs.sandboxed import secret_values
 from waypost._runs.store import Store
 
@@ -64,7 +64,7 @@ class Worker:
     def _start(self) -> subprocess.Popen[bytes]:
         theirs, ours = os.pipe()
         self._drain.callback(os.close, ours)
-        words = [sys.executable, "-P", "-m", "waypost._episodes.evals.worker", str(theirs), *self._imports]
+        words = [sys.executable, "-P", "-m", "waypost._evals.worker", str(theirs), *self._imports]
         try:
             return subprocess.Popen(
                 words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, pass_fds=[theirs], start_new_session=True
@@ -123,7 +123,7 @@ class Worker:
         while (row := make_row(self._store, evaluation, task, number, plan))["status"] == "error":
             self._wait(0)
             secrets = secrets_of(self._store, baselines.find(storage, plan.tasks[task].baseline)._recipe.secrets)
-            job = Job(evaluation, plan, task, number, failures, late)
+            job = Assignment(evaluation, plan, task, number, failures, late)
             ending = self._do(place | {"attempt": msgspec.to_builtins(job)}, secrets)
             late |= ending.late
             if ending.late or not ending.error:

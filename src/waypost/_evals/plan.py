@@ -12,14 +12,14 @@ from blake3 import blake3
 from msgspec import Struct
 
 from waypost._base.errors import UsageError, WaypostError
-from waypost._episodes.evals.suite import AgentSpec, Task
 from waypost._episodes.overlay import Files, is_plain_path
+from waypost._evals.suite import AgentSpec, Task
 from waypost._runs.store import Store
 
 FORMAT = 1
 
 
-class Entry(Struct, frozen=True):
+class StoredTask(Struct, frozen=True):
     """A task. Its parts are blobs, so tasks share their files, and an attempt reads only its own."""
 
     baseline: str  # NAME@DIGEST
@@ -42,7 +42,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     evaluation_format: int = FORMAT
     agent: AgentSpec
     source: Source | None = None
-    tasks: dict[str, Entry] = {}
+    tasks: dict[str, StoredTask] = {}
 
     def as_state(self) -> dict[str, Any]:
         return msgspec.msgpack.decode(msgspec.msgpack.encode(self))  # type: ignore[no-any-return]
