@@ -485,18 +485,22 @@ def test_workers_that_start_at_once_migrate_once_beside_an_older_one(postgres, m
     run, barrier = (old := machine("old")).run("r", goal="Carry on."), threading.Barrier(6)
     changes = ["CREATE TABLE later (n BIGINT)", "INSERT INTO later VALUES (1)"]
 
+    released = schema.MIGRATIONS
+
     def start(_):
         barrier.wait(60)
         waypost.Store().close()
 
     with monkeypatch.context() as patch, ThreadPoolExecutor(6) as pool:
-        patch.setattr(schema, "MIGRATIONS", [changes[0], f"{changes[1]}; PERFORM 1 / 0"])
+        patch.setattr(schema, "MIGRATIONS", [*released, changes[0], f"{changes[1]}; PERFORM 1 / 0"])
         with pytest.raises(waypost.WaypostError, match="division by zero"):
             waypost.Store()
-        assert old._storage.db.query("SELECT migrations, (SELECT count(*) FROM later) FROM waypost") == [(1, 0)]
-        patch.setattr(schema, "MIGRATIONS", changes)
+        assert old._storage.db.query("SELECT migrations, (SELECT count(*) FROM later) FROM waypost") == [
+            (len(released) + 1, 0)
+        ]
+        patch.setattr(schema, "MIGRATIONS", [*released, *changes])
         list(pool.map(start, range(6)))
-    assert old._storage.db.query("SELECT migrations, n FROM waypost, later") == [(2, 1)]
+    assert old._storage.db.query("SELECT migrations, n FROM waypost, later") == [(len(released) + 2, 1)]
     assert run.checkpoint("after") == machine("also-old").read("r").seq
 
 

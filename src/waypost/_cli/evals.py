@@ -54,7 +54,7 @@ def finish(
 ) -> None:
     """Stop the episode, judge it in a fresh runtime, and apply its retention. Exits with 1 if it failed."""
     with episodes_in(store) as episodes:
-        known = bool(episodes._store._storage.catalog.listing(id)) if id.isprintable() else False
+        known = bool(episodes._store._storage.catalog.list_runs(id)) if id.isprintable() else False
     with episodes_in(store, id if known else None) as episodes:
         verdict = episodes.finish(id, verify=verify, verify_files=verify_files, verify_seconds=verify_seconds, out=out)
     _say_verdict(verdict, json, log=verdict.status == "failed")

@@ -216,7 +216,7 @@ def _report(store: Store, id: str, events: Any, *, as_json: bool) -> None:
         with contextlib.closing(events):
             ending = show_progress(events)
     except (KeyboardInterrupt, SystemExit):
-        if not store._storage.catalog.listing(id):
+        if not store._storage.catalog.list_runs(id):
             raise RunPaused(f"Run {id} was stopped before it began. Repeat the command to start it.") from None
         ending, stop = [], RunPaused(f"Run {id} was stopped, and is saved. Carry on with `waypost resume {id}`.")
     if holds := [event.call for event in ending if event.call]:

@@ -231,7 +231,7 @@ class Forker:
         record = Record(1, "fork", time.time(), setup=self._setup, trace=new_trace(), source=name, reason=f"of {name}")
         frame, crc, body = FrameWriter().pack(record)
         faults.reach("fork.before")
-        catalog.fork(self._source, new_id, (frame, crc, record.time, self._turn, self._status, body), point)
+        catalog.fork(self._source, new_id, (frame, crc, record.time, self._turn, self._status, body, None), point)
         self.made.append(new_id)
         faults.reach("fork.after")
 

@@ -23,7 +23,7 @@ from waypost._runs.session import Session
 from waypost._runs.watching import tell
 from waypost._runs.working import WorkingState
 from waypost._storage import Storage
-from waypost._storage.database import FORMAT
+from waypost._storage.database import FIRST_FORMAT, FORMAT, RUN_FORMATS
 
 # work: to carry the run on. files: to change its folder, taking what is there as it is. journal: no folder.
 Purpose = Literal["work", "files", "journal"]
@@ -99,9 +99,11 @@ def _open(
 
 
 def _check_format(session: Session) -> None:
-    written = session.fold.setup.versions.get("format", str(FORMAT))
-    if written != str(FORMAT):
-        raise WaypostError(f"Run {session.run.id} has format {written}; this waypost reads {FORMAT}. Upgrade waypost.")
+    written = session.fold.setup.versions.get("format", str(FIRST_FORMAT))
+    if written not in RUN_FORMATS:
+        raise WaypostError(
+            f"Run {session.run.id} has format {written}; this waypost reads up to {FORMAT}. Upgrade waypost."
+        )
 
 
 def _start_work(session: Session, notes: list[Note] | None) -> None:
@@ -140,7 +142,8 @@ def configure(session: Session) -> None:
     """Stage the options that the journal records."""
     options, setup, hide = session.options, session.fold.setup, session.secrets.hide
     budget, policy, holds = options.get("budget") or Budget(), options.get("policy"), options.get("hold_repeats")
-    versions = {"format": str(FORMAT), "policy": repr(policy) if policy else "every step"}
+    written = setup.versions.get("format", str(FIRST_FORMAT))
+    versions = {"format": written, "policy": repr(policy) if policy else "every step"}
     versions |= hide({str(name): str(version) for name, version in (options.get("versions") or {}).items()})
     system = options.get("system")
     session.stage_setup(

@@ -319,7 +319,7 @@ class Session:
     def _append(self, record: Record, extras: Extras | None, kin: int | None) -> None:
         frame, crc, body = self._writer.pack(record, extras is not None and extras.anchor)
         progress = self.fold.progress
-        row = (frame, crc, record.time, progress.turn, progress.status, body)
+        row = (frame, crc, record.time, progress.turn, progress.status, body, None)
         self.storage.catalog.append(self.run, self.lease.token, record.seq, row, extras, kin)
 
     def _snapshot_afresh(self) -> None:

@@ -107,8 +107,9 @@ class Store(Upkeep):
         from waypost._runs.views import RunView
 
         run = self._storage.catalog.find(check_id(id))
-        if at is None and (listed := self._storage.catalog.listing(id)):
-            _, status, at, *_ = listed[0]
+        if at is None and (listed := self._storage.catalog.list_runs(id)):
+            status = listed[0].status
+            at = listed[0].seq
         else:
             status = None
         return RunView(self._storage, run, self._journal.locate(run, at), status)
@@ -119,8 +120,8 @@ class Store(Upkeep):
 
         if status not in (None, *STATUSES):
             raise UsageError(f"There is no status {status!r:.60}. Use one of {', '.join(STATUSES)}.")
-        rows = (row for row in self._storage.catalog.listing() if status in (None, row[1]))
-        return [RunInfo(id, state, seq, turn, moment(when), goal) for id, state, seq, turn, when, goal in rows]
+        rows = (row for row in self._storage.catalog.list_runs() if status in (None, row.status))
+        return [RunInfo(row.id, row.status, row.seq, row.turn, moment(row.time), row.title) for row in rows]
 
     def log(self, id: str, *, after: int = 0) -> list[Checkpoint]:
         """The run's checkpoints, oldest first, those of abandoned branches too."""

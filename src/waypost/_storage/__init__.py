@@ -40,7 +40,7 @@ class Storage:
         self.leases = Leases(self.db, self.folder / "locks", lease_seconds)
         presence = self.leases.presence
         self.blobs = Blobs(self.db, FolderPacks(self.folder / "packs", presence.is_present), presence)
-        self.catalog = Catalog(self.db, self.leases)
+        self.catalog = Catalog(self.db, self.leases, self.blobs)
 
     def _open_shared(self, lease_seconds: float) -> None:
         try:
@@ -65,7 +65,8 @@ class Storage:
         except BaseException:
             db.close()
             raise
-        self.blobs, self.catalog = Blobs(db, packs, presence), SharedCatalog(db, self.leases)
+        self.blobs = Blobs(db, packs, presence)
+        self.catalog = SharedCatalog(db, self.leases, self.blobs)
 
     def close(self) -> None:
         self.leases.close()

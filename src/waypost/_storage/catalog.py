@@ -7,21 +7,22 @@ a handover) or has a parent elsewhere (a fork, a rewind). A *mark* finds a row b
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
 
 from waypost._base.errors import LeaseLost, RunNotFound, UsageError
-from waypost._storage.blobs import Batch
-from waypost._storage.database import Database
+from waypost._storage.blobs import Batch, Blobs
+from waypost._storage.database import FIRST_FORMAT, WITH_COST, Database
 from waypost._storage.leases import Lease, Leases
 
 SEQS = 1 << 32
 _PAGE = 1024
 RESTORING = "restoring"  # marks a checkpoint that journals a restore
 
-Row = tuple[int, int, float, int, str, bytes]  # frame, crc, time, turn, status, body
+Row = tuple[int, int, float, int, str, bytes, float | None]
+_ROW_COLUMNS = ("frame", "crc", "time", "turn", "status", "body", "cost")  # the items of a `Row`
 
 # Each lets a run of the given id go, if this process holds it only in case it is used again.
 lingering: set[Callable[[str], None]] = set()
@@ -40,6 +41,18 @@ class RunRow(Struct, frozen=True):
     family: int  # the number of the run that it, or its ancestors, were first forked from
 
 
+class ListedRun(NamedTuple):
+    """How a run stands, by its latest row."""
+
+    id: str
+    status: str
+    seq: int
+    turn: int
+    time: float
+    title: str
+    cost: float | None  # None if it is unknown, or if the row's writer did not record it
+
+
 class Extras(Struct):
     """What a commit writes beside its row."""
 
@@ -48,6 +61,7 @@ class Extras(Struct):
     anchor: bool = False
     parent: Point | None = None
     title: str | None = None
+    format: int = FIRST_FORMAT  # the store's own format is raised to this
 
 
 class KinMoved(Exception):
@@ -58,15 +72,28 @@ def taken_over(run: RunRow) -> LeaseLost:
     return LeaseLost(f"Another owner has taken over run {run.id} or its folder. Leave the run to it.")
 
 
-_INSERT = "INSERT INTO journal (at, frame, crc, time, turn, status, body) "
-_FENCED_INSERT = _INSERT + "SELECT ?, ?, ?, ?, ?, ?, ? FROM leases WHERE run = ? AND token = ?"
-_FENCED_INSERT_IF_ALONE = _FENCED_INSERT + " AND NOT EXISTS (SELECT 1 FROM runs WHERE family = ? AND number <> run)"
 _HEAD = f"(SELECT max(at) FROM journal WHERE at > number * {SEQS} AND at < (number + 1) * {SEQS})"
 
 
 class Catalog:
-    def __init__(self, db: Database, leases: Leases) -> None:
-        self.db, self._leases = db, leases
+    def __init__(self, db: Database, leases: Leases, blobs: Blobs) -> None:
+        self.db = db
+        self.blobs = blobs
+        self._leases = leases
+        # A store that could not be migrated has no `cost`: it is left out of writes, and reads as NULL.
+        has_cost = db.migrations >= WITH_COST
+        columns = _ROW_COLUMNS if has_cost else _ROW_COLUMNS[:-1]
+        self._cost = "cost" if has_cost else "NULL"
+        self._width = len(columns)
+        self._columns = ", ".join(columns)
+        self._places = ", ".join("?" for _ in columns)
+        self._fenced_insert = (
+            f"INSERT INTO journal (at, {self._columns}) "
+            f"SELECT ?, {self._places} FROM leases WHERE run = ? AND token = ?"
+        )
+        self._fenced_insert_if_alone = (
+            f"{self._fenced_insert} AND NOT EXISTS (SELECT 1 FROM runs WHERE family = ? AND number <> run)"
+        )
 
     def find(self, id: str) -> RunRow:
         rows = self.db.query(f"SELECT number, id, family FROM runs WHERE id = ? AND {_HEAD} IS NOT NULL", (id,))
@@ -116,16 +143,16 @@ class Catalog:
 
     def append(self, run: RunRow, token: int, seq: int, row: Row, extras: Extras | None, kin: int | None) -> None:
         """Commit one checkpoint, if `token` is still the owner's and the family is still at `kin`."""
-        values = (run.number * SEQS + seq, *row, run.number, token)
+        values = (run.number * SEQS + seq, *row[: self._width], run.number, token)
         if extras is None and not kin:  # the common case is one statement
             if kin is None:
-                if self.db.execute(_FENCED_INSERT, values):
+                if self.db.execute(self._fenced_insert, values):
                     return
-            elif self.db.execute(_FENCED_INSERT_IF_ALONE, (*values, run.family)):
+            elif self.db.execute(self._fenced_insert_if_alone, (*values, run.family)):
                 return
 
         def commit() -> None:
-            if not self.db.execute(_FENCED_INSERT, values):
+            if not self.db.execute(self._fenced_insert, values):
                 raise taken_over(run)
             if kin is not None and kin != sum(head for number, head in self.family(run) if number != run.number):
                 raise KinMoved
@@ -137,18 +164,43 @@ class Catalog:
         self.db.transaction(commit)
 
     def fork(self, source: RunRow, id: str, row: Row, parent: Point) -> RunRow:
+        """Make a run whose first `row` follows `parent`. The row takes the parent's cost."""
+
         def commit() -> RunRow:
             titles = self.db.query("SELECT title FROM runs WHERE number = ? AND id IS NOT NULL", (source.number,))
             if not titles:
                 raise RunNotFound(f"Run {source.id} has just been deleted.")
             run = self.add_run(id, source.family, titles[0][0])
-            self.db.execute(_INSERT + "VALUES (?, ?, ?, ?, ?, ?, ?)", (run.number * SEQS + 1, *row))
+            self.add_rows(run.number, [(1, False, (*row[:-1], self.cost(parent)))])
             self._write_extras(run.number, 1, Extras(anchor=True, parent=parent))
             return run
 
         return self.db.transaction(commit, scope=[f"id {id}"])
 
+    def add_rows(self, run: int, rows: Iterable[tuple[int, bool, Row]]) -> None:
+        """Inside a transaction, for a run that has no owner: each row, with its SEQ and whether it is dropped."""
+        self.db.execute_many(
+            f"INSERT INTO journal (at, dropped, {self._columns}) VALUES (?, ?, {self._places})",
+            [(run * SEQS + seq, int(dropped), *row[: self._width]) for seq, dropped, row in rows],
+        )
+
+    def whole_rows(self, run: int, after: int, limit: int) -> list[tuple[int, bool, Row]]:
+        """Up to `limit` rows that follow the SEQ `after`, as `add_rows` takes them."""
+        rows = self.db.query(
+            f"SELECT at, dropped, frame, crc, time, turn, status, body, {self._cost} FROM journal "
+            "WHERE at > ? AND at < ? ORDER BY at LIMIT ?",
+            (run * SEQS + after, (run + 1) * SEQS, limit),
+        )
+        return [(row[0] % SEQS, bool(row[1]), row[2:]) for row in rows]
+
+    def cost(self, point: Point) -> float | None:
+        """What the run had cost by that checkpoint, if its row says."""
+        rows = self.db.query(f"SELECT {self._cost} FROM journal WHERE at = ?", (point.run * SEQS + point.seq,))
+        return rows[0][0] if rows else None
+
     def _write_extras(self, run: int, seq: int, extras: Extras) -> None:
+        if extras.format > FIRST_FORMAT:
+            self.db.raise_format(extras.format)
         if extras.blobs:
             extras.blobs.publish()
         for name in extras.marks:
@@ -226,17 +278,17 @@ class Catalog:
         sql = "SELECT at FROM journal WHERE at BETWEEN ? AND ? AND dropped = 1"
         return {at % SEQS for (at,) in self.db.query(sql, (run * SEQS + first, run * SEQS + last))}
 
-    def listing(self, id: str | None = None) -> list[tuple[str, str, int, int, float, str]]:
-        """Each run's id, status, SEQ, turn, time and title, the latest first."""
+    def list_runs(self, id: str | None = None) -> list[ListedRun]:
+        """Every run, the latest first; or only the one with that `id`."""
         rows = self.db.query(
-            "SELECT id, status, at, turn, time, title, holder, expires FROM runs "
+            f"SELECT id, status, at, turn, time, title, {self._cost}, holder, expires FROM runs "
             f"JOIN journal ON at = {_HEAD} LEFT JOIN leases ON run = number "
             f"WHERE {'id IS NOT NULL' if id is None else 'id = ?'} ORDER BY time DESC",
             () if id is None else (id,),
         )
         return [
-            (name, self._status(status, holder, expires), at % SEQS, turn, time, title)
-            for name, status, at, turn, time, title, holder, expires in rows
+            ListedRun(name, self._status(status, holder, expires), at % SEQS, turn, time, title, cost)
+            for name, status, at, turn, time, title, cost, holder, expires in rows
         ]
 
     def _status(self, recorded: str, holder: str | None, expires: float) -> str:

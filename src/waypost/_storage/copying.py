@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator
 from typing import Any
 
 from msgspec import Struct
@@ -14,7 +13,6 @@ from waypost._base.errors import RunBusy, UsageError, WaypostError
 from waypost._base.text import listing
 from waypost._storage import Storage
 from waypost._storage.blobs import PACK_BYTES, Place, pack_blob
-from waypost._storage.catalog import SEQS
 
 _PAGE = 256
 
@@ -46,13 +44,13 @@ def _copy(source: Storage, target: Storage) -> Copied:
         places = _copy_blobs(source, target)
         faults.reach("copy.packed")
         checkpoints = target.db.transaction(lambda: _copy_rows(source, target, runs, places), scope=())
-        return Copied(runs=len(source.catalog.listing()), checkpoints=checkpoints, blobs=len(places))
+        return Copied(runs=len(source.catalog.list_runs()), checkpoints=checkpoints, blobs=len(places))
 
     return source.db.transaction(copy)
 
 
 def _check_ids(target: Storage, ids: set[str]) -> None:
-    if taken := sorted(ids.intersection(row[0] for row in target.catalog.listing())):
+    if taken := sorted(ids.intersection(run.id for run in target.catalog.list_runs())):
         raise UsageError(
             f"{target.location} already has {listing(taken)}, so nothing was copied. "
             "Delete those runs from one store, or use export and import for single runs."
@@ -83,12 +81,11 @@ def _copy_rows(source: Storage, target: Storage, runs: list[Any], places: dict[b
             continue
         run = target.catalog.add_run(id, families.get(family), title)
         numbers[number], families[family] = run.number, run.family
-        shift = (run.number - number) * SEQS
-        for page in _journal(source, number):
-            db.execute_many(
-                "INSERT INTO journal VALUES (?, ?, ?, ?, ?, ?, ?, ?)", [(at + shift, *r) for at, *r in page]
-            )
+        copied_up_to = 0
+        while page := source.catalog.whole_rows(number, copied_up_to, _PAGE):
+            target.catalog.add_rows(run.number, page)
             checkpoints += len(page)
+            copied_up_to = page[-1][0]
     anchors = [row for row in source.db.query("SELECT * FROM anchors") if row[0] in numbers]
     if any(parent is not None and parent not in numbers for _, _, parent, _ in anchors):
         raise WaypostError(f"A fork in {source.location} has lost its parent. Run `waypost verify` there.")
@@ -103,13 +100,6 @@ def _copy_rows(source: Storage, target: Storage, runs: list[Any], places: dict[b
     db.execute_many("INSERT INTO blobs VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING", rows)
     roots = source.db.query("SELECT * FROM roots")
     db.execute_many("INSERT INTO roots VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING", roots)
+    db.raise_format(source.db.format())
     faults.reach("copy.before")
     return checkpoints
-
-
-def _journal(source: Storage, run: int) -> Iterator[list[Any]]:
-    sql = f"SELECT * FROM journal WHERE at > ? AND at < ? ORDER BY at LIMIT {_PAGE}"
-    after = run * SEQS
-    while page := source.db.query(sql, (after, (run + 1) * SEQS)):
-        yield page
-        after = page[-1][0]

@@ -5,9 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol, TypeVar
 
+from waypost._base.errors import WaypostError
+
 T = TypeVar("T")
 
-FORMAT = 1  # of the tables, the records and the trees together: docs/storage-format.md
+# A format covers the tables, the records and the trees together: docs/storage-format.md
+FIRST_FORMAT = 1  # what a store or a run has until it holds something that needs a later one
+FORMAT = 2  # the newest that this code reads: a run may keep images as blobs
+RUN_FORMATS = tuple(str(number) for number in range(FIRST_FORMAT, FORMAT + 1))  # as a run's versions spell them
 
 # As SQLite spells it. PostgreSQL's tables are derived from this text.
 SCHEMA = """
@@ -32,11 +37,26 @@ CREATE TABLE roots (
     name TEXT PRIMARY KEY, time REAL NOT NULL, trees BLOB NOT NULL, blobs BLOB NOT NULL, body BLOB NOT NULL);
 """
 
+# What has been added to those tables since, in order, as SQLite spells it. A store counts those that it has had.
+# Older releases carry on beside newer ones, so a change that they cannot live with needs a new FORMAT.
+MIGRATIONS = ["ALTER TABLE journal ADD COLUMN cost REAL"]
+WITH_COST = 1  # the count from which `journal` has that column
+
+
+def check_format(store: object, number: int) -> None:
+    """Refuse a store whose format `number` this code cannot read. `store` names it in the error."""
+    if not FIRST_FORMAT <= number <= FORMAT:
+        raise WaypostError(
+            f"The store {store} has format {number}, from a newer waypost; "
+            f"this one reads up to format {FORMAT}. Upgrade waypost."
+        )
+
 
 class Database(Protocol):
     """Safe to share between threads. Statements use `?` for values. Every write is synced before it returns."""
 
     for_update: str  # ends a SELECT whose rows a scoped transaction must keep from changing
+    migrations: int  # how many it had once opened: fewer than all, if this process may not alter it
 
     def query(self, sql: str, values: Sequence[Any] = ()) -> list[Any]:
         """Run one statement and return its rows."""
@@ -55,6 +75,12 @@ class Database(Protocol):
         With a `scope`, it need only shut out transactions that have none, or that have one of the same names.
         On PostgreSQL a checkpoint that is only a row may commit beside any transaction.
         """
+
+    def format(self) -> int:
+        """The store's format number."""
+
+    def raise_format(self, number: int) -> None:
+        """Inside a transaction: shut out the releases that cannot read format `number`. It never goes down."""
 
     def now(self) -> float:
         """The clock that leases are measured by."""

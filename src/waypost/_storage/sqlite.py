@@ -14,9 +14,10 @@ from typing import Any, TypeVar
 
 import apsw
 
+from waypost._base import faults
 from waypost._base.errors import StoreDamaged, UsageError, WaypostError
 from waypost._base.machine import sync_folder
-from waypost._storage.database import FORMAT, SCHEMA
+from waypost._storage.database import FIRST_FORMAT, MIGRATIONS, SCHEMA, check_format
 from waypost._storage.folder import disk_error
 
 T = TypeVar("T")
@@ -32,6 +33,7 @@ class SQLite:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.migrations = 0
         self._lock = threading.RLock()
         self._connection: apsw.Connection | None = None
         with _registry_lock:
@@ -58,6 +60,7 @@ class SQLite:
                 "PRAGMA wal_autocheckpoint=400; PRAGMA journal_size_limit=8000000"
             ).fetchall()
             self._check_format(connection)
+            self.migrations = _migrate(connection)
         except BaseException:
             connection.close()
             raise
@@ -78,16 +81,14 @@ class SQLite:
             _switch_to_wal(connection)
             connection.execute("BEGIN IMMEDIATE")
             if identity() == (0, 0, 0):
-                connection.execute(f"{SCHEMA} PRAGMA application_id={_APPLICATION_ID}; PRAGMA user_version={FORMAT}")
+                connection.execute(SCHEMA)
+                connection.execute(f"PRAGMA application_id={_APPLICATION_ID}; PRAGMA user_version={FIRST_FORMAT}")
+                _apply_migrations(connection)
             connection.execute("COMMIT")
         application, version, _ = identity()
         if application != _APPLICATION_ID:
             raise UsageError(f"{self.path} is not a waypost store. Choose another folder.")
-        if version != FORMAT:
-            raise WaypostError(
-                f"The store {self.path.parent} has format {version}, from a newer waypost; "
-                f"this one reads format {FORMAT}. Upgrade waypost."
-            )
+        check_format(self.path.parent, version)
 
     def _has_packs(self) -> bool:
         with contextlib.suppress(OSError), os.scandir(self.path.parent / "packs") as packs:
@@ -130,6 +131,13 @@ class SQLite:
                 if self._connection and self._connection.in_transaction:
                     self.execute("ROLLBACK")
 
+    def format(self) -> int:
+        return int(self.query("PRAGMA user_version")[0][0])
+
+    def raise_format(self, number: int) -> None:
+        if self.format() < number:
+            self.execute(f"PRAGMA user_version={number}")
+
     def now(self) -> float:
         return time.time()
 
@@ -150,6 +158,38 @@ class SQLite:
         if isinstance(error, apsw.BusyError):
             return WaypostError(f"A process has kept the store {store} locked for ten minutes. End it, then resume.")
         return WaypostError(f"The store {store} failed ({error}). Check its disk and free space, then resume.")
+
+
+def _migrations_done(connection: apsw.Connection) -> int:
+    if not connection.table_exists("main", "migrations"):
+        return 0
+    return int(connection.execute("SELECT count(*) FROM migrations").get)
+
+
+def _apply_migrations(connection: apsw.Connection) -> None:
+    """Inside a write transaction, so the count is sure. `user_version` cannot keep it: that is the format."""
+    done = _migrations_done(connection)
+    connection.execute("CREATE TABLE IF NOT EXISTS migrations (number INTEGER PRIMARY KEY)")
+    for number, change in enumerate(MIGRATIONS[done:], done + 1):
+        connection.execute(change)
+        connection.execute("INSERT INTO migrations VALUES (?)", (number,))
+
+
+def _migrate(connection: apsw.Connection) -> int:
+    """Bring the tables up to date, all at once, and return how many migrations they have had."""
+    done = _migrations_done(connection)
+    if done >= len(MIGRATIONS):
+        return done
+    try:
+        connection.execute("BEGIN IMMEDIATE")
+        _apply_migrations(connection)
+        faults.reach("migration.before")
+        connection.execute("COMMIT")
+    except (apsw.ReadOnlyError, apsw.FullError, apsw.IOError):
+        # A store that cannot be written is used as it is. A later write reports the cause.
+        if connection.in_transaction:
+            connection.execute("ROLLBACK")
+    return _migrations_done(connection)
 
 
 def _wait_for_writer(attempts: int) -> bool:

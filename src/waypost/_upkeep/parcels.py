@@ -20,7 +20,7 @@ from waypost._journal.records import COMMAND, EPISODE, ORIGINS, RESULT, Progress
 from waypost._storage import Storage
 from waypost._storage.blobs import HASH_BYTES, Batch, Swept
 from waypost._storage.catalog import SEQS, Point, Row
-from waypost._storage.database import FORMAT
+from waypost._storage.database import FIRST_FORMAT, FORMAT, RUN_FORMATS
 from waypost._upkeep.deleting import ERASED
 
 # What names files to load, folders to write, or rights, on the machine that recorded it.
@@ -50,6 +50,7 @@ class Arrival:
     def __init__(self, outline: Outline, earlier: list[Arrival], disarm: Callable[[bytes], bytes] = bytes) -> None:
         self.outline, self._earlier, self._disarm = outline, [*earlier, self], disarm
         self.rows: list[Row] = []
+        self.format = FIRST_FORMAT  # the newest that any record has
         self.anchors: dict[int, tuple[int, int] | None] = {}
         self.marks = [(name, seq) for name, seq in outline.marks if not name.startswith("label:")]
         self.dropped = set(outline.dropped)
@@ -62,6 +63,7 @@ class Arrival:
         seq = len(self.rows) + 1
         try:
             _check(record, seq)
+            self.format = max(self.format, _format_of(record))
             stand = None if record.kind == ERASED else self._link(record)
         except (*MALFORMED, UsageError) as error:
             raise Refused(f"has an invalid checkpoint {seq} ({error!s:.100})") from None
@@ -75,7 +77,7 @@ class Arrival:
         self._stands.append(stand)
         frame, crc, body = self._writer.pack(_disarmed(record, self._disarm), new_frame=seq in self.anchors)
         turn, status, _ = stand or (0, "", None)
-        self.rows.append((frame, crc, record.time, turn, status, body))
+        self.rows.append((frame, crc, record.time, turn, status, body, None))
 
     def _link(self, record: Record) -> tuple[int, str, bytes | None]:
         seq, parent = record.seq, self.outline.parents.get(record.seq)
@@ -113,8 +115,15 @@ def _check(record: Record, seq: int) -> None:
     if progress := record.progress:
         _require(progress.status in _STATUSES and 0 <= progress.turn < 1 << 31 and progress.reply_at >= 0, "its status")
         _require(all(origin in ORIGINS for origin, _ in progress.inbox), "its inbox")
-    if record.setup and (written := record.setup.versions.get("format", str(FORMAT))) != str(FORMAT):
-        raise Refused(f"has format {written:.20}, and this waypost reads {FORMAT}")
+
+
+def _format_of(record: Record) -> int:
+    if record.setup is None:
+        return FIRST_FORMAT
+    written = record.setup.versions.get("format", str(FIRST_FORMAT))
+    if written not in RUN_FORMATS:
+        raise Refused(f"has format {written:.20}, and this waypost reads up to {FORMAT}")
+    return int(written)
 
 
 def _disarmed(record: Record, disarm: Callable[[bytes], bytes]) -> Record:
@@ -171,10 +180,8 @@ def install(storage: Storage, id: str, arrivals: list[Arrival], batch: Batch) ->
 
 def _insert(storage: Storage, arrival: Arrival, numbers: list[int]) -> None:
     run, db = numbers[-1], storage.db
-    db.execute_many(
-        "INSERT INTO journal (at, dropped, frame, crc, time, turn, status, body) VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
-        [(run * SEQS + seq, int(seq in arrival.dropped), *row) for seq, row in enumerate(arrival.rows, 1)],
-    )
+    db.raise_format(arrival.format)
+    storage.catalog.add_rows(run, [(seq, seq in arrival.dropped, row) for seq, row in enumerate(arrival.rows, 1)])
     db.execute_many(
         "INSERT INTO anchors VALUES (?, ?, ?, ?)",
         [(run, seq, *((numbers[at[0]], at[1]) if at else (None, None))) for seq, at in arrival.anchors.items()],

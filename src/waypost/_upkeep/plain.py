@@ -37,7 +37,7 @@ from waypost._journal.records import (
     Setup,
 )
 from waypost._storage.catalog import Point, RunRow
-from waypost._storage.database import FORMAT
+from waypost._storage.database import FIRST_FORMAT
 from waypost._upkeep.deleting import ERASED
 from waypost._upkeep.parcels import LOCAL_OPTIONS, MALFORMED, Arrival, Outline, Refused
 
@@ -108,12 +108,13 @@ def document(journal: Journal, run: RunRow, point: Point, budget_left: dict[str,
     )
     sent = [n for n, *at in marks if n.startswith("sent:") and journal.latest_in(lineage, [Point(*at)])]
     options = {name: value for name, value in setup.options.items() if name not in LOCAL_OPTIONS}
+    versions = setup.versions | {"format": str(FIRST_FORMAT)}  # the document has its images inline
     pending = [asdict(replace(p, before=None, stage=_without_files(p, progress))) for p in progress.pending]
     ours = {
         "version": VERSION,
         "history_hash": _hash(fold.messages),
         "origins": "".join(fold.origins),
-        "setup": asdict(replace(setup, options=options)),
+        "setup": asdict(replace(setup, options=options, versions=versions)),
         "progress": asdict(replace(progress, tree=None, restoring=None)) | {"pending": pending},
         "notes": [[note.kind, note.text, note.detail] for note in fold.notes],
         "carried": fold.carried,
@@ -251,7 +252,7 @@ def _first_record(given: _Document) -> Record:
     if not ours.history_hash:
         goal = next((text_of(message) for message in messages if message.get("role") == "user"), None)
         dialect = next((d for m in messages if is_from_model(m) and (d := dialect_of(m))), None)
-        setup = Setup(goal=goal or None, dialect=dialect, versions={"format": str(FORMAT)})
+        setup = Setup(goal=goal or None, dialect=dialect, versions={"format": str(FIRST_FORMAT)})
         notes = [_decision(entry) for entry in msgspec.convert(decisions or [], list)]
         progress.turn = origins.count(MODEL) if given.turn is None else given.turn
         if type(used) is int and used > 0:

@@ -112,7 +112,7 @@ def timeline(store: Store, asked: Since) -> Json:
     """The checkpoints that are new to the page, as short rows; and how the run stands now."""
     catalog = store._storage.catalog
     run = catalog.find(check_id(asked.run))
-    listed = catalog.listing(run.id)
+    listed = catalog.list_runs(run.id)
     log, rows = store.log(run.id, after=asked.after - 1) if listed and listed[0][2] > asked.after else [], []
     for before, c in zip([None, *log], log, strict=False):
         restart = bool(before and before.clock != c.clock and c.kind not in _NOT_A_RESTART and before.kind != "fork")

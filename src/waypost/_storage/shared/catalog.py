@@ -8,17 +8,15 @@ from waypost._base.errors import WaypostError
 from waypost._storage.catalog import SEQS, Catalog, Extras, KinMoved, Row, RunRow, taken_over
 from waypost._storage.shared.schema import FENCED, KIN_MOVED, SEQ_TAKEN
 
-# It finds its own row if the connection dropped after it had committed, so it may be sent again.
-_COMMIT_ROW = "SELECT commit_row(?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
-
 
 class SharedCatalog(Catalog):
     def append(self, run: RunRow, token: int, seq: int, row: Row, extras: Extras | None, kin: int | None) -> None:
         seconds = float(self._leases.seconds)
-        values = (run.number * SEQS + seq, *row, token, seconds, run.family, -1 if kin is None else kin)
+        values = (run.number * SEQS + seq, *row[: self._width], token, seconds, run.family, -1 if kin is None else kin)
 
         def commit() -> None:
-            ((outcome,),) = self.db.query(_COMMIT_ROW, values)
+            # It finds its own row if the connection dropped after it had committed, so it may be sent again.
+            ((outcome,),) = self.db.query(f"SELECT commit_row(?, {self._places}, ?, ?, ?, ?)", values)
             if outcome == FENCED:
                 raise taken_over(run)
             if outcome == KIN_MOVED:

@@ -99,6 +99,7 @@ class PostgreSQL:
 
     def __init__(self, address: Address, lease_seconds: float) -> None:
         self.address = address
+        self.migrations = 0  # `schema.prepare` counts them
         self.lock_space = zlib.crc32(address.schema.encode()) >> 1  # advisory locks belong to the whole database
         # A frozen client loses its transaction, and the locks in it, about when it loses its leases.
         self._idle_ms = int(min(max(lease_seconds, 2), 86400) * 1000)
@@ -292,6 +293,12 @@ class PostgreSQL:
                 cursor.execute("VACUUM (SKIP_LOCKED) journal, marks, runs, blobs, packs, roots", prepare=False)
 
         self._with_connection(self._room, attempt)
+
+    def format(self) -> int:
+        return int(self.query("SELECT format FROM waypost")[0][0])
+
+    def raise_format(self, number: int) -> None:
+        self.execute("UPDATE waypost SET format = ? WHERE format < ?", (number, number))
 
     def now(self) -> float:
         """The server's clock. It may lag by a round trip, which never makes a lease look older than it is."""

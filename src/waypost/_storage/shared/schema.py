@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 import re
 
-from waypost._base.errors import UsageError, WaypostError
+from waypost._base.errors import UsageError
+from waypost._storage import database
 from waypost._storage.catalog import SEQS
-from waypost._storage.database import FORMAT, SCHEMA
+from waypost._storage.database import FIRST_FORMAT, SCHEMA, WITH_COST, check_format
 from waypost._storage.shared.address import Address
 from waypost._storage.shared.postgres import NOW, PostgreSQL
 
@@ -55,9 +56,7 @@ CREATE TRIGGER stir AFTER UPDATE OF holder OR DELETE ON leases FOR EACH ROW EXEC
 
 # Each statement of a function sees what was committed before it, so these checks come after their locks.
 # `fence` leaves at least half a lease: an effect that starts now is not taken over at once.
-# `commit_row` does not pass the gate. By itself it adds one row and checks no blob, so `gc` comes to the same
-# result whether that row arrives during its sweep or just after it. A commit with more is a transaction.
-_COMMIT = f"""
+_FENCE = f"""
 CREATE FUNCTION fence(_run BIGINT, _token BIGINT, _seconds DOUBLE PRECISION) RETURNS BOOLEAN
 LANGUAGE plpgsql AS $body$
 DECLARE _left DOUBLE PRECISION;
@@ -68,9 +67,22 @@ BEGIN
     END IF;
     RETURN _left IS NOT NULL;
 END $body$;
+"""
+
+
+def _commit_row(*, with_cost: bool) -> str:
+    """A store has both functions: releases from before the `cost` column call the one without it.
+
+    It does not pass the gate. By itself it adds one row and checks no blob, so `gc` comes to the same result
+    whether that row arrives during its sweep or just after it. A commit with more is a transaction.
+    """
+    parameter = " _cost DOUBLE PRECISION," if with_cost else ""
+    column = ", cost" if with_cost else ""
+    value = ", _cost" if with_cost else ""
+    return f"""
 CREATE FUNCTION commit_row(
     _at BIGINT, _frame BIGINT, _crc BIGINT, _time DOUBLE PRECISION, _turn BIGINT, _status TEXT, _body BYTEA,
-    _token BIGINT, _seconds DOUBLE PRECISION, _family BIGINT, _kin BIGINT) RETURNS INTEGER
+    {parameter} _token BIGINT, _seconds DOUBLE PRECISION, _family BIGINT, _kin BIGINT) RETURNS INTEGER
 LANGUAGE plpgsql AS $body$
 DECLARE _run BIGINT := _at / {SEQS};
 BEGIN
@@ -91,18 +103,29 @@ BEGIN
             END IF;
         END IF;
     END IF;
-    INSERT INTO journal (at, frame, crc, time, turn, status, body)
-    VALUES (_at, _frame, _crc, _time, _turn, _status, _body) ON CONFLICT DO NOTHING;
+    INSERT INTO journal (at, frame, crc, time, turn, status, body{column})
+    VALUES (_at, _frame, _crc, _time, _turn, _status, _body{value}) ON CONFLICT DO NOTHING;
     IF FOUND THEN
         RETURN {STORED};
     END IF;
     RETURN (SELECT CASE WHEN body = _body THEN {STORED} ELSE {SEQ_TAKEN} END FROM journal WHERE at = _at);
-END $body$;
-"""
+END $body$"""
 
-# What later releases add to the tables above, in order. The store counts those that it has had. Older workers
-# carry on beside newer ones during a deployment, so a change that they cannot live with needs a new FORMAT.
-MIGRATIONS: list[str] = []
+
+def _respelled(sql: str) -> str:
+    """SQLite's words, as PostgreSQL has them."""
+    return re.sub(rf"\b({'|'.join(_SPELLINGS)})\b", lambda word: _SPELLINGS[word[0]], sql)
+
+
+# Those of both engines, each followed by what only PostgreSQL needs for it.
+MIGRATIONS = [_respelled(change) for change in database.MIGRATIONS]
+MIGRATIONS[WITH_COST - 1] += f"; {_commit_row(with_cost=True)}"
+
+_MAY_ALTER = """
+SELECT pg_has_role(tableowner, 'USAGE') AND has_schema_privilege(schemaname, 'CREATE')
+    AND current_setting('transaction_read_only') = 'off'
+FROM pg_tables WHERE schemaname = ? AND tablename = 'journal'
+"""
 
 
 def prepare(db: PostgreSQL, address: Address) -> tuple[str, str | None]:
@@ -116,18 +139,10 @@ def prepare(db: PostgreSQL, address: Address) -> tuple[str, str | None]:
             )
         db.script(_creation(address.schema, db.lock_space))
     ((version, migrations, identity, bucket),) = db.query("SELECT format, migrations, identity, bucket FROM waypost")
-    if version != FORMAT:
-        raise WaypostError(
-            f"The store {address.location} has format {version}, from a newer waypost; "
-            f"this one reads format {FORMAT}. Upgrade waypost."
-        )
+    check_format(address.location, version)
     if not re.fullmatch(r"[0-9a-f]{16}", identity):
         raise UsageError(f"{address.location} is not a waypost store. Name another schema with ?schema=NAME.")
-    for done, change in enumerate(MIGRATIONS[migrations:], migrations):
-        db.script(f"""DO $migration$ BEGIN
-            UPDATE waypost SET migrations = {done + 1} WHERE migrations = {done};
-            IF FOUND THEN {change}; END IF;
-        END $migration$""")
+    db.migrations = _migrate(db, migrations)
     if address.bucket and bucket is None:
         from waypost._storage.shared.bucket import Bucket
 
@@ -139,12 +154,24 @@ def prepare(db: PostgreSQL, address: Address) -> tuple[str, str | None]:
     return identity, bucket
 
 
+def _migrate(db: PostgreSQL, done: int) -> int:
+    """Return how many migrations the store has had. A user who may not alter its tables uses them as they are."""
+    if done >= len(MIGRATIONS) or db.query(_MAY_ALTER, (db.address.schema,)) != [(True,)]:
+        return done
+    for number, change in enumerate(MIGRATIONS[done:], done + 1):
+        db.script(f"""DO $migration$ BEGIN
+            UPDATE waypost SET migrations = {number} WHERE migrations = {number - 1};
+            IF FOUND THEN {change.replace("LOCK_SPACE", str(db.lock_space))}; END IF;
+        END $migration$""")
+    return len(MIGRATIONS)
+
+
 def _creation(schema: str, lock_space: int) -> str:
-    tables = re.sub(rf"\b({'|'.join(_SPELLINGS)})\b", lambda word: _SPELLINGS[word[0]], SCHEMA)
+    commit_row = _commit_row(with_cost=False).replace("LOCK_SPACE", str(lock_space))
     return f"""DO $creation$ BEGIN
         IF EXISTS (SELECT FROM pg_tables WHERE schemaname = '{schema}' AND tablename = 'waypost') THEN RETURN; END IF;
         IF NOT EXISTS (SELECT FROM pg_namespace WHERE nspname = '{schema}') THEN CREATE SCHEMA "{schema}"; END IF;
-        {tables} {_SHARED_ONLY} {_COMMIT.replace("LOCK_SPACE", str(lock_space))}
+        {_respelled(SCHEMA)} {_SHARED_ONLY} {_FENCE} {commit_row};
         CREATE TABLE waypost (format BIGINT NOT NULL, migrations BIGINT NOT NULL, identity TEXT NOT NULL, bucket TEXT);
-        INSERT INTO waypost VALUES ({FORMAT}, 0, '{os.urandom(8).hex()}');
+        INSERT INTO waypost VALUES ({FIRST_FORMAT}, 0, '{os.urandom(8).hex()}');
     END $creation$"""
