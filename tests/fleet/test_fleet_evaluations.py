@@ -12,8 +12,8 @@ import waypost
 from support.fleet import working
 from support.tools import wait_until
 from waypost._evals.plan import read_plan
-from waypost._fleet.evaluations import Attempts
-from waypost._fleet.stints import Stop
+from waypost._fleet.evaluations import AttemptDriver
+from waypost._fleet.run_driver import StopRequest
 from waypost._journal.records import Folder
 
 # It notes on the host each reply that it pays for. Its second command waits for the file `go`.
@@ -145,5 +145,5 @@ def test_a_stored_evaluation_cannot_name_a_path_or_a_module_of_the_worker(store,
         with store._borrow(f"{id}.one.2", "journal") as session:
             session.fold.folder = session.staged.folder = Folder(str(outside), "", 0)
             session.commit("resume", files=False)
-    assert Attempts(store, (), lambda recipe: None).play(id, "one", 2, 0, Stop()) == "failed"
+    assert AttemptDriver(store, (), lambda recipe: None).play(id, "one", 2, 0, StopRequest()) == "failed"
     assert not outside.exists()

@@ -17,8 +17,8 @@ import pytest
 import waypost
 from support.fleet import working
 from support.tools import folder_content, wait_until
+from waypost._fleet.run_driver import RunDriver, StopRequest
 from waypost._fleet.sleepers import Sleepers
-from waypost._fleet.stints import Stints, Stop
 from waypost.testing import Reply, ScriptedModel
 
 
@@ -130,7 +130,9 @@ def test_a_later_owner_does_not_work_in_a_workers_folder(store, fleet, tmp_path)
 
 def thawed_stint(store, fleet, folder, script):
     """A stint that Temporal has given up on, so that nobody hears how it ends."""
-    stints = Stints(store, waypost.Agent(ScriptedModel(script), tools=[pay]), folder, fleet._queue, {}, trusting=False)
+    stints = RunDriver(
+        store, waypost.Agent(ScriptedModel(script), tools=[pay]), folder, fleet._queue, {}, trusting=False
+    )
     run = store._storage.catalog.find("r")
     return lambda stop: stints.advance("r", run.number, fleet._workflow_id(run), stop)
 
@@ -140,7 +142,7 @@ def test_a_thawed_stint_loses_no_wake_up(store, fleet, tmp_path, monkeypatch, fr
     with working(store, PAYING, [pay]):
         fleet.submit("r", goal="Pay.")
         (call,) = fleet.wait("r", timeout=60).open_calls
-    stop, add = Stop(), Sleepers.add
+    stop, add = StopRequest(), Sleepers.add
     with monkeypatch.context() as patch:
         patch.setattr(Sleepers, "add", lambda *given: store.approve("r", call.id) and add(*given))
         if frozen == "before it began":
@@ -160,7 +162,7 @@ def test_a_thawed_stint_does_not_fail_a_run_that_another_finished(store, fleet, 
         raise waypost.WaypostError("The provider did not answer.")
 
     store.run("r", goal="Go.").close()
-    thawed_stint(store, fleet, tmp_path / "runs", time_out)(Stop())
+    thawed_stint(store, fleet, tmp_path / "runs", time_out)(StopRequest())
     assert store.read("r").status == "done"
 
 

@@ -15,7 +15,7 @@ from waypost._base.values import same
 from waypost._journal.records import INTERRUPTED, Pending, Progress, Record
 from waypost._storage.blobs import pack_blob
 from waypost._upkeep.archive import MAGIC
-from waypost._upkeep.parcels import Outline
+from waypost._upkeep.run_import import Outline
 from waypost._workspace.trees import Entry, encode_listing
 
 ODD = {"bytes": b"\0\xff", 1: "int key", "nan": float("inf"), "big": 7**6000, "text": "\ud83d\ude00", "$waypost": 1.0}

@@ -72,7 +72,7 @@ def save(storage: Storage, manifest: Manifest, batch: Batch) -> Baseline:
 
 
 def stored(storage: Storage, prefix: str = "") -> list[Baseline]:
-    return [_decode(root) for root in storage.roots.listing(_KIND + prefix)]
+    return [_decode(root) for root in storage.roots.list_roots(_KIND + prefix)]
 
 
 def _decode(root: Root) -> Baseline:

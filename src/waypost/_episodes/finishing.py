@@ -56,7 +56,7 @@ def kept_in(view: RunView) -> Kept | None:
 
 def _roots(store: Store, id: str | None = None) -> list[Root]:
     """Named `verdict:ID@TIME`, since an id can be used again. Their time is when they expire, or 0."""
-    return store._storage.roots.listing(_KIND if id is None else f"{_KIND}{id}@")
+    return store._storage.roots.list_roots(_KIND if id is None else f"{_KIND}{id}@")
 
 
 def find(store: Store, id: str) -> Kept | None:

@@ -24,7 +24,7 @@ from waypost._evals.attempts import Worker, secrets_of
 from waypost._evals.plan import attempt_id, read_plan
 from waypost._evals.results import make_row
 from waypost._fleet.connection import Temporal
-from waypost._fleet.stints import DRAINING, Stop
+from waypost._fleet.run_driver import DRAINING, StopRequest
 from waypost._fleet.workflows import AGAIN, ATTEMPT, FAILED, OVER
 from waypost._runs.store import Store
 from waypost._storage.shared.outage import StoreUnreachable
@@ -45,7 +45,7 @@ def _resolved(function: str) -> str:
     return f"{os.path.realpath(file)}:{name}"
 
 
-class Attempts:
+class AttemptDriver:
     """The worker's end."""
 
     def __init__(self, store: Store, functions: Collection[str], check_trust: Callable[[Recipe], None]) -> None:
@@ -54,7 +54,7 @@ class Attempts:
         if absent := [function for function in self._functions if not os.path.isfile(function.rpartition(":")[0])]:
             raise UsageError(f"There is no function {min(absent)}. Write FILE.py:NAME, with a file that exists.")
 
-    def play(self, evaluation: str, task: str, number: int, retries: int, stop: Stop) -> str:
+    def play(self, evaluation: str, task: str, number: int, retries: int, stop: StopRequest) -> str:
 
         id, storage = attempt_id(evaluation, task, number), self._store._storage
         stopping, draining = threading.Event(), threading.Event()

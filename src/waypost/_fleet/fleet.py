@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from temporalio.client import Client
 
     from waypost._evals.evaluation import Evaluation
-    from waypost._fleet.stints import AgentSource
+    from waypost._fleet.run_driver import AgentSource
 
 _POLL_SECONDS = 0.25
 _SEED_WAIT_SECONDS = 60  # for others who are submitting from the same folder
@@ -91,7 +91,7 @@ class Fleet:
             max_turns: As `max_tokens`, a limit over the run's whole life, at which it pauses; 0 lifts it.
         """
         from waypost._agent.models import Provider
-        from waypost._fleet.stints import hider
+        from waypost._fleet.run_driver import hider
 
         check_id(id)
         check_options({"goal": goal, "rules": rules})
@@ -223,8 +223,8 @@ class Fleet:
             on_ready: Called when the worker starts to ask for runs.
             options: Of `Store.run`, for every run: `deps`, `policy`, `migrations` and the like.
         """
-        from waypost._fleet.evaluations import Attempts
-        from waypost._fleet.stints import Stints, own_folder
+        from waypost._fleet.evaluations import AttemptDriver
+        from waypost._fleet.run_driver import RunDriver, own_folder
         from waypost._fleet.worker import Worker, draining_on_signals
 
         check_positive("slots", slots, whole=True)
@@ -232,12 +232,16 @@ class Fleet:
         if own := options.keys() & {"goal", "workspace", "differences"}:
             raise UsageError(f"{min(own)} belongs to one run, not to a worker. Leave it out.")
         if not callable(agent):
-            Stints.bind(agent, self._store)
+            RunDriver.bind(agent, self._store)
         path = None if folder is None else Path(folder).expanduser().absolute()
         with own_folder(self._store, path) as runs, draining_on_signals(self._draining):
-            stints = Stints(self._store, agent, runs, self._queue, options, trusting=trust_baselines)
+            driver = RunDriver(self._store, agent, runs, self._queue, options, trusting=trust_baselines)
             worker = Worker(
-                self._store, stints, Attempts(self._store, functions, stints.check_trust), self._queue, self._draining
+                self._store,
+                driver,
+                AttemptDriver(self._store, functions, driver.check_trust),
+                self._queue,
+                self._draining,
             )
             asyncio.run(worker.serve(self._temporal, slots, on_ready))
 

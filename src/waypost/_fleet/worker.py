@@ -1,4 +1,4 @@
-"""A Temporal worker whose activities are stints."""
+"""A Temporal worker. Each of its activities drives one run, or one attempt, for a while."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ from temporalio.worker import Worker as TemporalWorker
 from waypost._base.errors import LeaseLost, RunBusy, WaypostError, describe, warn
 from waypost._effects.invoke import on_thread
 from waypost._fleet.connection import Temporal
-from waypost._fleet.evaluations import Attempts
+from waypost._fleet.evaluations import AttemptDriver
+from waypost._fleet.run_driver import DRAINING, RunDriver, StopRequest, hider
 from waypost._fleet.sleepers import Sleepers
-from waypost._fleet.stints import DRAINING, Stints, Stop, hider
 from waypost._fleet.workflows import ADVANCE, AGAIN, PLAY, WAKE, AttemptWorkflow, RunWorkflow
 from waypost._runs.store import Store
 
@@ -51,11 +51,13 @@ def draining_on_signals(draining: threading.Event) -> Iterator[None]:
 
 
 class Worker:
-    def __init__(self, store: Store, stints: Stints, attempts: Attempts, queue: str, draining: threading.Event) -> None:
-        self._stints, self._attempts, self._queue, self._draining = stints, attempts, queue, draining
+    def __init__(
+        self, store: Store, driver: RunDriver, attempts: AttemptDriver, queue: str, draining: threading.Event
+    ) -> None:
+        self._driver, self._attempts, self._queue, self._draining = driver, attempts, queue, draining
         self._sleepers, self._lease_seconds = Sleepers(store._storage), store._storage.leases.seconds
         self._hide = hider(store)
-        self._stops: dict[object, Stop] = {}
+        self._stops: dict[object, StopRequest] = {}
 
     async def serve(self, temporal: Temporal, slots: int, on_ready: Callable[[], object]) -> None:
         client = await temporal.client()
@@ -104,19 +106,19 @@ class Worker:
     @activity.defn(name=ADVANCE)
     async def advance(self, id: str, number: int) -> str:
         workflow = activity.info().workflow_id or ""
-        return await self._beside_heartbeats(number, lambda stop: self._stints.advance(id, number, workflow, stop))
+        return await self._beside_heartbeats(number, lambda stop: self._driver.advance(id, number, workflow, stop))
 
     @activity.defn(name=PLAY)
     async def play(self, evaluation: str, task: str, number: int, retries: int) -> str:
         key = (evaluation, task, number)
         return await self._beside_heartbeats(key, lambda stop: self._attempts.play(*key, retries, stop))
 
-    async def _beside_heartbeats(self, key: object, work: Callable[[Stop], str]) -> str:
+    async def _beside_heartbeats(self, key: object, work: Callable[[StopRequest], str]) -> str:
         if self._draining.is_set():
             return AGAIN
         if key in self._stops:  # this process has been frozen, and its earlier stint has yet to meet the fence
             raise _later("An earlier stint is still ending.")
-        stop = self._stops[key] = Stop()
+        stop = self._stops[key] = StopRequest()
         ending, cancelled = asyncio.wrap_future(on_thread(lambda: work(stop))), False
         try:
             while not ending.done():

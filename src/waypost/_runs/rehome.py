@@ -32,7 +32,7 @@ def check_apart(folder: Path, parents: Path | None, store: Path) -> None:
 
 def detached(session: Session, tree: bytes, point: Point) -> tuple[bytes, list[str]]:
     """The tree of `point`, changed so that git cannot reach out of the session's folder; and what that emptied."""
-    from waypost._upkeep.git import Detacher
+    from waypost._workspace.git import Detacher
 
     def origin() -> bytes | None:
         folder = folder_of(session.journal, point)

@@ -31,7 +31,7 @@ def baseline_name(fold: Fold) -> str:
 def files_at(storage: Storage, batch: Batch, fold: Fold) -> bytes | None:
     """A checkpoint's tree. An episode's checkpoint from before its start stands for its baseline's files."""
     if fold.progress.tree is None and (name := baseline_name(fold)):
-        for root in storage.roots.listing(f"baseline:{name}"):
+        for root in storage.roots.list_roots(f"baseline:{name}"):
             manifest = msgpack.decode(root.body)
             tree: bytes = manifest["parts"]["workspace"]["tree"]
             inside = trees.Entry(b"workspace", trees.FOLDER, 0o755, ref=tree)

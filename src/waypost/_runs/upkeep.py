@@ -202,7 +202,7 @@ class Upkeep:
     def _expire(self) -> list[str]:
         """A root `verdict:ID@TIME` keeps what an episode has retained until the root's time. Returns the ids."""
         storage, expired = self._storage, []
-        for root in storage.roots.listing("verdict:"):
+        for root in storage.roots.list_roots("verdict:"):
             if 0 < root.time <= storage.db.now():
                 id = root.name.removeprefix("verdict:").partition("@")[0]
                 with contextlib.suppress(RunBusy, StoreDamaged):  # left for a later gc
@@ -243,7 +243,7 @@ class Upkeep:
     def export_checkpoint(self, id: str, at: int | str | None = None) -> dict[str, Any]:
         """One checkpoint, without its files, as data for `json.dump`. `import_run` reads that JSON."""
         from waypost._runs.log import budget_left
-        from waypost._upkeep.plain import document
+        from waypost._upkeep.json_checkpoint import document
 
         run, point = self._locate(id, at)
         fold = self._journal.fold(point)

@@ -36,7 +36,7 @@ class Roots:
         self._db.transaction(commit, scope=())
         batch.clear()
 
-    def listing(self, prefix: str = "") -> list[Root]:
+    def list_roots(self, prefix: str = "") -> list[Root]:
         """The roots whose names start with `prefix`, the latest first."""
         sql = "SELECT name, time, trees, blobs, body FROM roots WHERE substr(name, 1, length(?)) = ? ORDER BY time DESC"
         rows = self._db.query(sql, (prefix, prefix))

@@ -24,10 +24,10 @@ from waypost._storage import Storage
 from waypost._storage.blobs import HASH_BYTES, Batch, pack_blob, unpack_blob
 from waypost._storage.catalog import RunRow
 from waypost._upkeep.deleting import ERASED, erased, stand_in
-from waypost._upkeep.disarm import Disarmer
-from waypost._upkeep.parcels import MALFORMED, Arrival, Outline, Refused
 from waypost._upkeep.roots import Reach, covers, frames_of, inherited, trees_of
+from waypost._upkeep.run_import import MALFORMED, Arrival, Outline, Refused
 from waypost._workspace import trees
+from waypost._workspace.git_sanitize import TreeSanitizer
 
 MAGIC = b"\x89waypost run\r\n\x1a\n"
 VERSION = 1
@@ -147,7 +147,7 @@ class Reader:
                 raise self._damaged()
         if section[1] != self._digest.digest() or self._file.read(1):
             raise Refused("fails its checksum")
-        contents, disarmer = _Contents(batch, sizes, self._max_bytes), Disarmer(batch)
+        contents, disarmer = _Contents(batch, sizes, self._max_bytes), TreeSanitizer(batch)
 
         def disarmed(tree: bytes) -> bytes:
             if tree[:HASH_BYTES] not in sizes:  # that of a pruned checkpoint; if it is needed, it is missed below

@@ -15,8 +15,8 @@ from waypost._base.values import same
 from waypost._journal.fold import Fold
 from waypost._journal.records import ORIGINS
 from waypost._storage.blobs import BlobReader
-from waypost._upkeep.git import RefMove, moved_refs
 from waypost._workspace import trees
+from waypost._workspace.git import RefMove, moved_refs
 from waypost._workspace.trees import EMPTY, FILE, LINK, Change, Entry
 
 _MOST_TEXT = 1 << 20

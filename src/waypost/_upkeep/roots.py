@@ -18,7 +18,7 @@ _HEAD = f"(SELECT max(at) FROM journal WHERE at > number * {SEQS} AND at < (numb
 
 def added_roots(storage: Storage) -> Iterator[tuple[str, bytes, bool]]:
     """Each ref that a named root keeps: the name, the ref, and whether it is a tree."""
-    for root in storage.roots.listing():
+    for root in storage.roots.list_roots():
         yield from ((root.name, ref, True) for ref in root.trees)
         yield from ((root.name, ref, False) for ref in root.blobs)
 

@@ -16,8 +16,8 @@ from waypost._base.secrets import Secrets
 from waypost._base.text import decode_typed, listing
 from waypost._storage import Storage
 from waypost._storage.blobs import Batch
-from waypost._upkeep import archive, engine, plain
-from waypost._upkeep.parcels import MALFORMED, Refused, install
+from waypost._upkeep import archive, engine, json_checkpoint
+from waypost._upkeep.run_import import MALFORMED, Refused, install
 
 
 class NotOurs(UsageError):
@@ -57,7 +57,7 @@ def import_run(
             size = status.st_size if stat.S_ISREG(status.st_mode) else 0
             start = file.read(len(archive.MAGIC))
             if start != archive.MAGIC:
-                suggested, arrivals = plain.read(_read_json(file, path, start, size, limit), secrets)
+                suggested, arrivals = json_checkpoint.read(_read_json(file, path, start, size, limit), secrets)
                 install(storage, id := name(suggested), arrivals, batch)
                 return id
             if size > limit:
@@ -83,14 +83,14 @@ def import_run(
 
 
 def _read_json(file: BinaryIO, path: str | os.PathLike[str], start: bytes, size: int, limit: int) -> Any:
-    limit = min(limit, plain.MAX_BYTES)
+    limit = min(limit, json_checkpoint.MAX_BYTES)
     if size > limit or len(data := start + file.read(limit)) > limit:
         raise UsageError(f"{path} is not a waypost archive, and is over the limit of {limit} bytes for JSON. Check it.")
     try:
-        found = json.loads(decode_typed(data), object_hook=plain.from_json)
+        found = json.loads(decode_typed(data), object_hook=json_checkpoint.from_json)
     except MALFORMED as error:
         problem = f"{error.msg} at line {error.lineno}" if isinstance(error, json.JSONDecodeError) else "unreadable"
         raise NotOurs(f"{path} is neither a waypost archive nor JSON ({problem}). Export the run again.") from None
-    if not plain.is_document(found):
+    if not json_checkpoint.is_document(found):
         raise NotOurs(f"{path} is JSON, but has no conversation_history. Give a file from `waypost export`.")
     return found

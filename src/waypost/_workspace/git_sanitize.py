@@ -36,7 +36,7 @@ _HARMLESS = {
 }
 
 
-class Disarmer:
+class TreeSanitizer:
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
         self._done: dict[tuple[bytes, bool], bytes] = {}

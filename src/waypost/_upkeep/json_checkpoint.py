@@ -39,7 +39,7 @@ from waypost._journal.records import (
 from waypost._storage.catalog import Point, RunRow
 from waypost._storage.database import FIRST_FORMAT
 from waypost._upkeep.deleting import ERASED
-from waypost._upkeep.parcels import LOCAL_OPTIONS, MALFORMED, Arrival, Outline, Refused
+from waypost._upkeep.run_import import LOCAL_OPTIONS, MALFORMED, Arrival, Outline, Refused
 
 VERSION = 1
 MAX_BYTES = 256 << 20

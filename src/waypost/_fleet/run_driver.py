@@ -39,7 +39,7 @@ def hider(store: Store) -> Callable[[Any], Any]:
     return Secrets(store._secrets | store._storage.secrets).hide
 
 
-class Stop:
+class StopRequest:
     """A request to end a stint, which may come before there is anything to stop."""
 
     def __init__(self) -> None:
@@ -75,7 +75,7 @@ def own_folder(store: Store, given: Path | None) -> Iterator[Path]:
     raise UsageError(f"Another worker is using {given}. Give each worker its own folder.")
 
 
-class Stints:
+class RunDriver:
     def __init__(
         self, store: Store, agent: AgentSource, folder: Path, queue: str, options: RunOptions, *, trusting: bool
     ) -> None:
@@ -83,7 +83,7 @@ class Stints:
         self._storage, self._sleepers = store._storage, Sleepers(store._storage)
         self._mail, self._trusting = Mail(store._storage), trusting
 
-    def advance(self, id: str, number: int, workflow: str, stop: Stop) -> str:
+    def advance(self, id: str, number: int, workflow: str, stop: StopRequest) -> str:
         """Raises `RunBusy` and `StoreUnreachable`, which are worth another try."""
         opened: list[Run] = []
         try:
@@ -102,7 +102,7 @@ class Stints:
             return FAILED
         return OVER
 
-    def _drive(self, id: str, number: int, stop: Stop, opened: list[Run]) -> None:
+    def _drive(self, id: str, number: int, stop: StopRequest, opened: list[Run]) -> None:
         view = self._store.read(id)
         if view.status == "done" and not self._mail.is_waiting(number):
             return
