@@ -17,6 +17,7 @@ class Failure:
     status: int
     message: str = "no"
     headers: dict = field(default_factory=dict)
+    fields: dict = field(default_factory=dict)  # more of the error object, such as its `code`
 
 
 @dataclass
@@ -171,7 +172,7 @@ class Handler(BaseHTTPRequestHandler):
         return self.answer(200, "text/event-stream", "".join(lines) + done)
 
     def fail(self, failure):
-        body = json.dumps({"type": "error", "error": {"type": "error", "message": failure.message}})
+        body = json.dumps({"type": "error", "error": {"type": "error", "message": failure.message} | failure.fields})
         self.answer(failure.status, "application/json", body, failure.headers)
 
     def answer(self, status, kind, text, headers=()):

@@ -13,7 +13,7 @@ from waypost._agent.events import Event
 from waypost._agent.models import Json, Model, Transient
 from waypost._base import faults
 from waypost._base.errors import WaypostError
-from waypost._context.sizes import too_long
+from waypost._dialects.complaints import complaint_of
 from waypost._effects.invoke import on_thread
 from waypost._runs.advance import checkpoint_after_timeout
 from waypost._runs.run import Run
@@ -29,7 +29,7 @@ class _Abandoned(WaypostError):
 def ask(run: Run, model: Model, request: Json, retries: int) -> Generator[Event, None, Json]:
     """Yields the text as it comes, and returns the provider's response. Nothing is staged."""
     session, failures = run._session, 0
-    if faults.trial and (known := replay.recorded(session)):
+    if faults.trial and (known := replay.recorded(session, request)):
         faults.reach("model.replied")
         return known
     while True:
@@ -60,8 +60,8 @@ def ask(run: Run, model: Model, request: Json, retries: int) -> Generator[Event,
             while time.monotonic() < until and not session.is_stopping():
                 time.sleep(_POLL_SECONDS)
         elif not isinstance(problem, _Abandoned):
-            if faults.trial and too_long(problem) is not None:
-                replay.record(session, str(problem))
+            if faults.trial and (complaint := complaint_of(problem)):
+                replay.record_refusal(session, request, str(problem), complaint)
             raise problem
         run._uninterrupted(session.pause_if_stopping)
 

@@ -10,8 +10,8 @@ from typing import Any, Protocol, runtime_checkable
 
 from waypost._base.errors import UsageError, WaypostError, describe
 from waypost._base.secrets import SHORTEST_PROVIDER_KEY, Secrets
-from waypost._context.sizes import too_long
 from waypost._dialects import DIALECTS
+from waypost._dialects.complaints import RequestRefused, complaint_of
 from waypost._runs.messages import plain
 
 Json = dict[str, Any]
@@ -97,8 +97,11 @@ class Provider:
 
     def _classify(self, error: Exception) -> Exception:
         said, status = self._say(error), getattr(error, "status_code", None)
-        if too_long(error) is not None:
-            return WaypostError(f"{self.name} refused the prompt as too long (context_length_exceeded): {said}")
+        complaint = complaint_of(error)
+        if complaint and complaint.kind in ("too_long", "too_large"):
+            return RequestRefused(f"{self.name} refused the prompt as too long: {said}", complaint)
+        if complaint:
+            return RequestRefused(f"{self.name} refused the request: {said}. Put that right, then resume.", complaint)
         if status in (401, 403):
             return WaypostError(f"{self.name} refused the key: {said}. Check {self._key_variable}, then resume.")
         out_of_credit = "insufficient_quota" in said

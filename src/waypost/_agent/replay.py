@@ -6,49 +6,86 @@ import os
 from pathlib import Path
 
 from blake3 import blake3
+from msgspec import Struct
 
 from waypost._agent.models import Json
 from waypost._base import faults
 from waypost._base.codec import Decoder, encode
 from waypost._base.errors import WaypostError
+from waypost._dialects.complaints import Complaint, RequestRefused
 from waypost._runs.session import Session
 
-_decode = Decoder(tuple[str, Json | str])
+
+class _Recording(Struct):
+    """A response, or else a refusal with its complaint. `trial` is the scratch folder that it was recorded in."""
+
+    trial: str
+    response: Json = {}
+    refusal: str = ""
+    complaint: Complaint | None = None
 
 
-def _file(session: Session, *, refusal: bool) -> Path:
-    """A reply is known by its turn, not by its request: after a crash the context may rightly hold a notice."""
-    progress, branches = session.fold.progress, len(session.journal.lineage(session.head))
-    place = blake3(encode([session.run.id, branches, progress.turn, progress.context if refusal else None])).hexdigest(
-        16
-    )
-    return Path(os.environ["WAYPOST_TRIAL_REPLIES"], place)
+_decode = Decoder(_Recording)
 
 
-def recorded(session: Session) -> Json | None:
+def recorded(session: Session, request: Json) -> Json | None:
     """The reply that the clean run got here. None if this is the clean run, and the model has to be asked."""
-    refused = _file(session, refusal=True)
-    try:
-        trial, response = _decode((refused if refused.exists() else _file(session, refusal=False)).read_bytes())
-    except FileNotFoundError:
-        if os.environ.get("WAYPOST_TRIAL_RECORDS"):
-            return None
-        raise WaypostError(
-            f"Run {session.run.id} asks for reply {session.fold.progress.turn + 1}, which the clean run never got. "
-            "Give the run the same id and the same messages at every start."
-        ) from None
-    if trial == faults.trial:  # the clean run asks again, having found that reply of no use
+    for file in (_refusal_file(session, request), _reply_file(session)):
+        if file.exists():
+            return _replay(_decode(file.read_bytes()))
+    if os.environ.get("WAYPOST_TRIAL_RECORDS"):
         return None
-    if isinstance(response, str):
-        raise WaypostError(response)
-    return {name: _moved(value, trial) for name, value in response.items()}
+    raise WaypostError(
+        f"Run {session.run.id} asks for reply {session.fold.progress.turn + 1}, which the clean run never got. "
+        "Give the run the same id and the same messages at every start."
+    )
 
 
-def record(session: Session, response: Json | str) -> None:
-    """Text is a refusal of the prompt as too long, which makes the trials hand over where the clean run did."""
-    partial = _file(session, refusal=isinstance(response, str)).with_suffix(".partial")
-    partial.write_bytes(encode([faults.trial, response]))
-    partial.replace(partial.with_suffix(""))
+def record(session: Session, response: Json) -> None:
+    _write(_reply_file(session), _Recording(faults.trial, response))
+
+
+def record_refusal(session: Session, request: Json, refusal: str, complaint: Complaint) -> None:
+    """Makes the trials hand over, or drop their thinking, where the clean run did."""
+    _write(_refusal_file(session, request), _Recording(faults.trial, refusal=refusal, complaint=complaint))
+
+
+def _replay(recording: _Recording) -> Json | None:
+    if recording.trial == faults.trial:  # the clean run asks again, having found that reply of no use
+        return None
+    if recording.complaint:
+        raise RequestRefused(recording.refusal, recording.complaint)
+    return {name: _moved(value, recording.trial) for name, value in recording.response.items()}
+
+
+def _reply_file(session: Session) -> Path:
+    """A reply is known by its turn, not by its request: after a crash the context may rightly hold a notice."""
+    return _file(session)
+
+
+def _refusal_file(session: Session, request: Json) -> Path:
+    """A refusal holds until it is cured: by a fresh context, or by sending fewer thinking blocks."""
+    return _file(session, session.fold.progress.context, _thinking_blocks(request))
+
+
+def _file(session: Session, *circumstances: int) -> Path:
+    branches = len(session.journal.lineage(session.head))
+    place = encode([session.run.id, branches, session.fold.progress.turn, *circumstances])
+    return Path(os.environ["WAYPOST_TRIAL_REPLIES"], blake3(place).hexdigest(16))
+
+
+def _thinking_blocks(request: Json) -> int:
+    count = 0
+    for message in request.get("messages", ()):
+        if isinstance(message.get("content"), list):
+            count += sum(block.get("type") in ("thinking", "redacted_thinking") for block in message["content"])
+    return count
+
+
+def _write(file: Path, recording: _Recording) -> None:
+    partial = file.with_suffix(".partial")
+    partial.write_bytes(encode(recording))
+    partial.replace(file)
 
 
 def _moved(value: object, trial: str) -> object:

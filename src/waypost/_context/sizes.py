@@ -2,21 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from functools import cache
 from typing import Any
 
 DEFAULT_WINDOW = 128_000
 _MEDIA = ("image", "image_url", "input_image", "document", "input_file", "file", "input_audio")
 _MEDIA_TOKENS = 1600  # media is billed by what it shows, not by the length of its base64
-_TOO_LONG = re.compile(
-    r"context_length_exceeded|prompt is too long|maximum context length|exceeds? (the )?(available )?context|"
-    r"request_too_large|input is too long",
-    re.IGNORECASE,
-)
-_STATED_LIMIT = re.compile(
-    r"> (\d+)|maximum context length is (\d+)|context size \((\d+)|n_ctx\D{1,4}(\d+)|limit of (\d+)"
-)
 
 
 def estimate(value: Any) -> int:
@@ -41,16 +32,3 @@ def window_of(model: str) -> int:
         except LookupError:
             continue
     return DEFAULT_WINDOW
-
-
-def too_many_bytes(error: BaseException) -> bool:
-    return "request_too_large" in f"{error} {getattr(error, 'code', '')}"
-
-
-def too_long(error: BaseException) -> int | None:
-    """If this is a provider's refusal of an over-long prompt: the limit that it states, or 0."""
-    said = f"{error} {getattr(error, 'code', '')}"
-    if getattr(error, "status_code", None) == 429 or not _TOO_LONG.search(said):
-        return None
-    stated = _STATED_LIMIT.search(said)
-    return int(stated[stated.lastindex or 0]) if stated else 0

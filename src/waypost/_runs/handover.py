@@ -20,8 +20,9 @@ from waypost._base.values import freeze
 from waypost._context import state_file
 from waypost._context.entries import SUMMARY_REQUEST, Entry, is_system
 from waypost._context.facts import Facts, gather
-from waypost._context.sizes import estimate, too_long, too_many_bytes, window_of
+from waypost._context.sizes import estimate, window_of
 from waypost._dialects import results_in, text_of, user_message
+from waypost._dialects.complaints import complaint_of
 from waypost._effects.results import LEAST_SHOWN
 from waypost._journal.fold import GO_ON
 from waypost._journal.records import FRAMEWORK, MODEL, USER, WAYPOST, Keyframe, Note, Setup
@@ -141,12 +142,14 @@ def _check_goal_fits(session: Session, limit: int | None) -> None:
 
 def overflowed(session: Session, error: BaseException) -> bool:
     """Learn the real window from a provider's refusal, and hand over from the journal alone."""
-    if (stated := too_long(error)) is None or session.open:
+    complaint = complaint_of(error)
+    if complaint is None or complaint.kind not in ("too_long", "too_large") or session.open:
         return False
-    if not stated and too_many_bytes(error):  # one large image does this, and says nothing of the window
+    if complaint.kind == "too_large":  # one large image does this, and says nothing of the window
         hand_over(session, "the provider refused the request as too large")
         return True
     # A stated limit that the prompt seems to be under also counts the reply, or shows the estimate to be low.
+    stated = complaint.limit
     tokens = context_tokens(session)
     limit = stated if 0 < stated < tokens / DUE else min(stated or tokens, int(tokens * FULL))
     _check_goal_fits(session, limit)
