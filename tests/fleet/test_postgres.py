@@ -20,7 +20,6 @@ from waypost._effects.invoke import on_thread
 from waypost._storage.blobs import Batch
 from waypost._storage.shared import schema
 from waypost._storage.shared.cache import PackCache
-from waypost._upkeep import engine
 
 WAITING_FOR_THE_GATE = "SELECT 1 FROM pg_locks WHERE locktype = 'advisory' AND objid = 0 AND NOT granted"
 
@@ -414,7 +413,7 @@ def test_a_sweep_sees_what_was_indexed_after_it_read_the_index(postgres, machine
     for _, publish in (early, wanted):
         writer.db.transaction(publish, scope=())
     with frozen_in(store, open_then[1]):
-        unused = engine.unused_blobs(keeper, used)
+        unused = keeper.maintenance.unused_blobs(used)
     writer.db.transaction(late[1], scope=())
     used.add(wanted[0])
     assert keeper.db.transaction(unused).keys() == {early[0], open_then[0], late[0]}

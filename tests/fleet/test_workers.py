@@ -18,7 +18,7 @@ import waypost
 from support.fleet import working
 from support.tools import folder_content, wait_until
 from waypost._fleet.run_driver import RunDriver, StopRequest
-from waypost._fleet.sleepers import Sleepers
+from waypost._storage.wakeups import Wakeups
 from waypost.testing import Reply, ScriptedModel
 
 
@@ -142,9 +142,9 @@ def test_a_thawed_stint_loses_no_wake_up(store, fleet, tmp_path, monkeypatch, fr
     with working(store, PAYING, [pay]):
         fleet.submit("r", goal="Pay.")
         (call,) = fleet.wait("r", timeout=60).open_calls
-    stop, add = StopRequest(), Sleepers.add
+    stop, add = StopRequest(), Wakeups.add
     with monkeypatch.context() as patch:
-        patch.setattr(Sleepers, "add", lambda *given: store.approve("r", call.id) and add(*given))
+        patch.setattr(Wakeups, "add", lambda *given: store.approve("r", call.id) and add(*given))
         if frozen == "before it began":
             stop.request("Temporal had not heard from its worker")
         thawed_stint(store, fleet, tmp_path / "runs", PAYING)(stop)
@@ -167,9 +167,9 @@ def test_a_thawed_stint_does_not_fail_a_run_that_another_finished(store, fleet, 
 
 
 def test_an_approval_just_before_the_run_sleeps_is_not_lost(store, fleet, monkeypatch):
-    add = Sleepers.add
+    add = Wakeups.add
     monkeypatch.setattr(
-        Sleepers, "add", lambda *given: store.approve("r", store.read("r").open_calls[0].id) and add(*given)
+        Wakeups, "add", lambda *given: store.approve("r", store.read("r").open_calls[0].id) and add(*given)
     )
     with working(store, PAYING, [pay]):
         fleet.submit("r", goal="Pay.")

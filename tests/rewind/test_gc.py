@@ -11,7 +11,7 @@ from support.tools import wait_until
 from waypost._journal.reader import Span
 from waypost._storage.blobs import Batch
 from waypost._storage.roots import Root
-from waypost._upkeep import collect, deleting
+from waypost._upkeep import collect
 from waypost._upkeep.roots import Reach
 from waypost._workspace.trees import changed_names
 
@@ -198,8 +198,15 @@ def test_a_familys_last_run_may_be_deleted_while_gc_runs(store, workspace, monke
     save(store, "r", workspace, {"f": "1"})
     store.fork("r", new_id="last")
     store.delete("r")
-    listed = deleting.all_runs
-    monkeypatch.setattr(deleting, "all_runs", lambda storage: (listed(storage), store.delete("last"))[0])
+    listed = store._storage.catalog.all_runs
+
+    def delete_after_the_first_list():
+        monkeypatch.setattr(store._storage.catalog, "all_runs", listed)
+        runs = listed()
+        store.delete("last")
+        return runs
+
+    monkeypatch.setattr(store._storage.catalog, "all_runs", delete_after_the_first_list)
     assert store.gc().checkpoints == 3 and not packs(store)
 
 

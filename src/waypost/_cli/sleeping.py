@@ -16,9 +16,9 @@ from waypost._runs.views import RunView
 def awaits_workers(store: Store, id: str) -> bool:
     if not store._storage.shared:
         return False
-    from waypost._fleet.sleepers import Sleepers
+    from waypost._storage.wakeups import Wakeups
 
-    return Sleepers(store._storage).has(store._storage.catalog.find(check_id(id)).number)
+    return Wakeups(store._storage).has(store._storage.catalog.find(check_id(id)).number)
 
 
 def leave_to_workers(store: Store, view: RunView, given: dict[str, Any]) -> None:

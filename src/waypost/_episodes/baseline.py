@@ -65,7 +65,7 @@ class Baseline:
 
 
 def save(storage: Storage, manifest: Manifest, batch: Batch) -> Baseline:
-    baseline, parts = Baseline(manifest, now := storage.db.now()), manifest.parts.values()
+    baseline, parts = Baseline(manifest, now := storage.now()), manifest.parts.values()
     body = msgspec.msgpack.encode(plain(manifest))
     storage.roots.put(Root(f"{_KIND}{baseline}", now, [p.tree for p in parts], [p.times for p in parts], body), batch)
     return find(storage, str(baseline))

@@ -238,14 +238,13 @@ class Episodes:
         """Clear away what killed processes left on this machine. Returns the episodes whose runtime it ended."""
         storage, ended = self._store._storage, []
         clear_scratch(storage.folder)
-        sql = "SELECT id, holder, expires FROM runs JOIN leases ON run = number WHERE number = ? AND id IS NOT NULL"
         for sandbox in sandboxes.recorded(sandbox_home(storage)):
             start, _, number = sandbox.label.rpartition("-")
-            id, holder, expires = next(iter(storage.db.query(sql, (int(number),))), (None, None, 0))
-            if holder and storage.leases.is_live(holder, expires):
+            id, is_held, is_live = storage.leases.holding(int(number))
+            if is_live:
                 continue
             if sandbox.alive():
-                if id and not holder and self._last_runtime(id) == sandbox.id:
+                if id and not is_held and self._last_runtime(id) == sandbox.id:
                     continue
                 ended.append(id or start)
             sandbox.stop()

@@ -29,7 +29,7 @@ from waypost._runs.sandboxed import sandbox_home, sandbox_label, secret_values
 from waypost._runtimes import sandboxes
 from waypost._runtimes.sandbox import Result, Sandbox
 from waypost._runtimes.spec import SandboxGone, Spec
-from waypost._storage.catalog import SEQS, Point
+from waypost._storage.catalog import Point
 from waypost._workspace import trees
 from waypost._workspace.scan import SPECIAL
 
@@ -316,8 +316,7 @@ class Episode:
         self._end_runtime()
         origin, was = self._origin(), session.fold
         # The first checkpoint has no files, so retention has nothing of it to drop.
-        sql = "UPDATE journal SET dropped = 0 WHERE at = ? AND dropped = 1"
-        session.storage.db.execute(sql, (origin.run * SEQS + origin.seq,))
+        session.storage.maintenance.undrop(origin)
         fresh = session.journal.fold(origin)
         fresh.setup, fresh.trace = replace(was.setup, goal=fresh.setup.goal), was.trace
         self._made.set_aside()

@@ -16,8 +16,7 @@ from typing import TYPE_CHECKING, Any, Unpack, cast
 from waypost._base.errors import RunBusy, RunNotFound, UsageError, WaypostError
 from waypost._base.text import clip
 from waypost._base.values import freeze
-from waypost._fleet.mail import Mail, letter
-from waypost._fleet.sleepers import Sleepers
+from waypost._fleet import mail
 from waypost._journal.records import COMMAND
 from waypost._runs import messages
 from waypost._runs.handover import check_own_loop
@@ -26,6 +25,8 @@ from waypost._runs.store import Store
 from waypost._runs.views import RunView
 from waypost._runs.working import WorkingState
 from waypost._storage.catalog import RunRow
+from waypost._storage.inbox import Inbox
+from waypost._storage.wakeups import Wakeups
 
 if TYPE_CHECKING:
     from temporalio.client import Client
@@ -57,7 +58,7 @@ class Fleet:
             raise UsageError("A fleet needs temporalio. Install waypost[postgres,temporal].") from None
         self._store, self._storage, self._temporal = store, store._storage, Temporal(temporal)
         self._queue = f"waypost/{self._storage.identity}/{queue}"  # no worker of another store takes our ids
-        self._sleepers, self._mail, self._draining = Sleepers(self._storage), Mail(self._storage), threading.Event()
+        self._wakeups, self._inbox, self._draining = Wakeups(self._storage), Inbox(self._storage), threading.Event()
 
     def __repr__(self) -> str:
         return f"<Fleet {self._queue} of {self._store.location}>"
@@ -103,7 +104,7 @@ class Fleet:
             check_positive(name, limit or None, whole=True)
         given = {name: value for name, value in (limits | {"model": model}).items() if value is not None}
         hide = hider(self._store)
-        body = None if message is None else letter(hide(message), message_key)
+        body = None if message is None else mail.encode_message(hide(message), message_key)
         self._temporal.call(lambda client: client.service_client.check_health())  # fail before anything is changed
         try:
             view = self._store.read(id)
@@ -129,9 +130,9 @@ class Fleet:
                 if session.staged.setup or session.staged.notes:
                     session.commit("resume", files=False)
         if body:
-            self._mail.post(view._run.number, body)
+            self._inbox.post(view._run.number, body)
             with contextlib.suppress(RunBusy), self._store._borrow(id, "journal") as session:
-                self._mail.deliver(session.run.number, partial(messages.send, session))
+                mail.deliver(self._inbox, session.run.number, partial(messages.send, session))
         self._dispatch(view._run)
 
     def _create(self, id: str, seed: str | os.PathLike[str] | None, baseline: str | None, **options: Any) -> None:
@@ -154,15 +155,15 @@ class Fleet:
     def _dispatch(self, run: RunRow) -> None:
         from waypost._fleet.workflows import RUN, SUBMIT
 
-        sleeper = self._sleepers.stir(run.number)
+        wakeup = self._wakeups.make_due(run.number)
         arguments = [run.id, run.number, float(self._storage.leases.seconds)]
         self._temporal.call(
             lambda client: client.start_workflow(
                 RUN, args=arguments, id=self._workflow_id(run), task_queue=self._queue, start_signal=SUBMIT
             )
         )
-        if sleeper:
-            self._sleepers.remove(sleeper)
+        if wakeup:
+            self._wakeups.remove(wakeup)
 
     def _is_with_workers(self, run: RunRow, signal: str = "") -> bool:
         """Whether the run's workflow is open. If so, it gets the signal."""
@@ -186,7 +187,7 @@ class Fleet:
         """The run, once the workers can take it no further. Its `status` says why."""
         run = self._storage.catalog.find(check_id(id))
         give_up = None if timeout is None else time.monotonic() + timeout
-        while not self._sleepers.is_asleep(run.number) and self._is_with_workers(run):
+        while not self._wakeups.is_asleep(run.number) and self._is_with_workers(run):
             if give_up is not None and time.monotonic() >= give_up:
                 raise WaypostError(f"Run {id} has not ended after {timeout:g} seconds. Check that a worker is up.")
             time.sleep(_POLL_SECONDS)
@@ -198,7 +199,7 @@ class Fleet:
 
         run = self._storage.catalog.find(check_id(id))
         cancelled = self._is_with_workers(run, CANCEL)
-        self._sleepers.stir(run.number)  # so that a worker clears its row away
+        self._wakeups.make_due(run.number)  # so that a worker clears its row away
         return cancelled
 
     def work(

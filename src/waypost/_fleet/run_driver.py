@@ -15,8 +15,7 @@ from waypost._base.secrets import Secrets
 from waypost._episodes.contract import facts_in
 from waypost._episodes.opening import baseline_of
 from waypost._episodes.recipe import Recipe
-from waypost._fleet.mail import Mail
-from waypost._fleet.sleepers import Sleepers
+from waypost._fleet import mail
 from waypost._fleet.workflows import AGAIN, ASLEEP, FAILED, OVER
 from waypost._journal.records import COMMAND, EPISODE, Folder
 from waypost._runs.files import cache_file, made_folder
@@ -25,7 +24,9 @@ from waypost._runs.run import Run
 from waypost._runs.store import Store
 from waypost._runs.views import RunView
 from waypost._runtimes.folders import remove
+from waypost._storage.inbox import Inbox
 from waypost._storage.shared.outage import StoreUnreachable
+from waypost._storage.wakeups import Wakeups
 
 DRAINING = "its worker is draining"
 
@@ -80,8 +81,8 @@ class RunDriver:
         self, store: Store, agent: AgentSource, folder: Path, queue: str, options: RunOptions, *, trusting: bool
     ) -> None:
         self._store, self._agent, self._folder, self._queue, self._options = store, agent, folder, queue, options
-        self._storage, self._sleepers = store._storage, Sleepers(store._storage)
-        self._mail, self._trusting = Mail(store._storage), trusting
+        self._storage, self._wakeups = store._storage, Wakeups(store._storage)
+        self._inbox, self._trusting = Inbox(store._storage), trusting
 
     def advance(self, id: str, number: int, workflow: str, stop: StopRequest) -> str:
         """Raises `RunBusy` and `StoreUnreachable`, which are worth another try."""
@@ -91,7 +92,7 @@ class RunDriver:
                 return OVER  # it has been deleted
             self._drive(id, number, stop, opened)
         except (RunWaiting, RunPaused):
-            asleep = opened and not stop.reason and self._sleepers.add(number, opened[0].seq, self._queue, workflow)
+            asleep = opened and not stop.reason and self._wakeups.add(number, opened[0].seq, self._queue, workflow)
             return ASLEEP if asleep else AGAIN
         except (RunBusy, StoreUnreachable):
             raise
@@ -104,7 +105,7 @@ class RunDriver:
 
     def _drive(self, id: str, number: int, stop: StopRequest, opened: list[Run]) -> None:
         view = self._store.read(id)
-        if view.status == "done" and not self._mail.is_waiting(number):
+        if view.status == "done" and not self._inbox.has_mail(number):
             return
         if EPISODE in view._recorded:
             facts = facts_in(view._recorded, id, view._fold.trace)
@@ -130,7 +131,7 @@ class RunDriver:
                 for event in events:
                     try:
                         if event.kind in _BETWEEN_STEPS:
-                            self._mail.deliver(number, opened[0].send)
+                            mail.deliver(self._inbox, number, opened[0].send)
                     except WaypostError as error:
                         events.throw(error)  # so that the run records it
         finally:
@@ -173,7 +174,7 @@ class RunDriver:
         with contextlib.suppress(WaypostError), self._store._borrow(id, "journal") as session:
             reason = f"{describe(error, session.secrets.hide):.2000}"
             status = session.fold.progress.status
-            is_finished = status == "done" and not self._mail.is_waiting(session.run.number)  # by a later stint
+            is_finished = status == "done" and not self._inbox.has_mail(session.run.number)  # by a later stint
             if not is_finished and (status, session.fold.last.reason) != ("failed", reason):
                 session.commit("failure", files=False, status="failed", reason=reason)
 

@@ -20,9 +20,9 @@ from waypost._effects.invoke import on_thread
 from waypost._fleet.connection import Temporal
 from waypost._fleet.evaluations import AttemptDriver
 from waypost._fleet.run_driver import DRAINING, RunDriver, StopRequest, hider
-from waypost._fleet.sleepers import Sleepers
 from waypost._fleet.workflows import ADVANCE, AGAIN, PLAY, WAKE, AttemptWorkflow, RunWorkflow
 from waypost._runs.store import Store
+from waypost._storage.wakeups import Wakeups
 
 _POLL_SECONDS = 0.5
 
@@ -55,7 +55,7 @@ class Worker:
         self, store: Store, driver: RunDriver, attempts: AttemptDriver, queue: str, draining: threading.Event
     ) -> None:
         self._driver, self._attempts, self._queue, self._draining = driver, attempts, queue, draining
-        self._sleepers, self._lease_seconds = Sleepers(store._storage), store._storage.leases.seconds
+        self._wakeups, self._lease_seconds = Wakeups(store._storage), store._storage.leases.seconds
         self._hide = hider(store)
         self._stops: dict[object, StopRequest] = {}
 
@@ -71,7 +71,7 @@ class Worker:
             max_heartbeat_throttle_interval=timedelta(seconds=self._lease_seconds / 4),
             graceful_shutdown_timeout=timedelta(days=3650),
         )
-        serving, waking = asyncio.create_task(worker.run()), asyncio.create_task(self._wake_sleepers(client))
+        serving, waking = asyncio.create_task(worker.run()), asyncio.create_task(self._send_wakeups(client))
         try:
             while not (worker.is_running or serving.done()):
                 await asyncio.wait([serving], timeout=0.01)
@@ -90,18 +90,18 @@ class Worker:
         except RuntimeError as error:
             raise temporal.failure(error) from None
 
-    async def _wake_sleepers(self, client: Client) -> None:
+    async def _send_wakeups(self, client: Client) -> None:
         while True:
             await asyncio.sleep(_POLL_SECONDS)
-            # A sleeper stays due until its signal has gone through, so a failure here only delays it.
+            # A wakeup stays due until its signal has gone through, so a failure here only delays it.
             with contextlib.suppress(WaypostError, RPCError):
-                for sleeper in await asyncio.to_thread(self._sleepers.due, self._queue):
+                for wakeup in await asyncio.to_thread(self._wakeups.due, self._queue):
                     try:
-                        await client.get_workflow_handle(sleeper.workflow).signal(WAKE)
+                        await client.get_workflow_handle(wakeup.workflow).signal(WAKE)
                     except RPCError as error:
                         if error.status != RPCStatusCode.NOT_FOUND:
                             raise
-                    await asyncio.to_thread(self._sleepers.remove, sleeper)
+                    await asyncio.to_thread(self._wakeups.remove, wakeup)
 
     @activity.defn(name=ADVANCE)
     async def advance(self, id: str, number: int) -> str:

@@ -160,7 +160,7 @@ def import_transcript(store: Store, path: str | os.PathLike[str], *, id: str | N
         if storage.catalog.head(run.number):
             raise UsageError(f"There is already a run {id}. Choose another id with --id.")
         session = functools.partial(Session, storage, run, lease, Secrets(store._secrets), {})
-        storage.db.transaction(lambda: _write(session(), transcript, path.name))
+        storage.transaction(lambda: _write(session(), transcript, path.name))
     finally:
         storage.leases.release(lease)
     for remark in transcript.remarks:

@@ -86,16 +86,8 @@ class Branches:
     def __init__(self, journal: Journal, run: int) -> None:
         catalog = journal.catalog
         self.current = [span for span in journal.lineage(Point(run, catalog.head(run))) if span.run == run]
-        sql = "SELECT seq, parent_run, parent_seq FROM anchors WHERE run = ? AND parent_run IS NOT NULL"
-        self.jumps = {seq: at if parent == run else 0 for seq, parent, at in catalog.db.query(sql, (run,))}
-        self.forks: dict[int, list[str]] = {}
-        for seq, id in catalog.db.query(
-            "SELECT parent_seq, id FROM runs JOIN anchors ON run = number AND seq = 1 "
-            "WHERE family = (SELECT family FROM runs WHERE number = ?) AND parent_run = ? AND id IS NOT NULL "
-            "ORDER BY number",
-            (run, run),
-        ):
-            self.forks.setdefault(seq, []).append(id)
+        self.jumps = {seq: parent.seq if parent.run == run else 0 for seq, parent in catalog.parents(run).items()}
+        self.forks = catalog.forks_of(run)
 
 
 def checkpoints(journal: Journal, span: Span) -> Iterator[Checkpoint]:

@@ -203,7 +203,7 @@ class Upkeep:
         """A root `verdict:ID@TIME` keeps what an episode has retained until the root's time. Returns the ids."""
         storage, expired = self._storage, []
         for root in storage.roots.list_roots("verdict:"):
-            if 0 < root.time <= storage.db.now():
+            if 0 < root.time <= storage.now():
                 id = root.name.removeprefix("verdict:").partition("@")[0]
                 with contextlib.suppress(RunBusy, StoreDamaged):  # left for a later gc
                     with contextlib.suppress(RunNotFound):
@@ -227,9 +227,9 @@ class Upkeep:
 
     def export(self, id: str, path: Path, *, overwrite: bool = False) -> None:
         """Write the run, with its history, files and ledger, as one file for `import_run`."""
-        from waypost._upkeep import archive, engine, transfer
+        from waypost._upkeep import archive, lock, transfer
 
-        with engine.alone(self._storage, if_writable=True):
+        with lock.alone(self._storage, if_writable=True):
             run = self._storage.catalog.find(check_id(id))
             with transfer.new_file(path, overwrite=overwrite) as file:
                 archive.write(self._storage, run, file)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from waypost._base.errors import UsageError
 from waypost._storage.blobs import Blobs
@@ -12,8 +14,11 @@ from waypost._storage.catalog import Catalog
 from waypost._storage.database import Database
 from waypost._storage.folder import FolderPacks, prepare_folder
 from waypost._storage.leases import Leases
+from waypost._storage.maintenance import LocalMaintenance, Maintenance
 from waypost._storage.roots import Roots
 from waypost._storage.sqlite import SQLite
+
+T = TypeVar("T")
 
 
 class Storage:
@@ -24,10 +29,12 @@ class Storage:
     """
 
     def __init__(self, location: str | os.PathLike[str] | None, lease_seconds: float) -> None:
-        self.address = self.location = _locate(location)
+        self.address = _locate(location)
+        self.location = self.address
         self.shared = "://" in self.address
         self.secrets: dict[str, str] = {}
-        self.db: Database
+        self.db: Database  # for this package alone
+        self.maintenance: Maintenance
         if self.shared:
             self._open_shared(lease_seconds)
         else:
@@ -36,7 +43,9 @@ class Storage:
 
     def _open_local(self, lease_seconds: float) -> None:
         self.folder = prepare_folder(Path(self.location))
-        self.db = SQLite(self.folder / "waypost.db")
+        db = SQLite(self.folder / "waypost.db")
+        self.db = db
+        self.maintenance = LocalMaintenance(db, self.location)
         self.leases = Leases(self.db, self.folder / "locks", lease_seconds)
         presence = self.leases.presence
         self.blobs = Blobs(self.db, FolderPacks(self.folder / "packs", presence.is_present), presence)
@@ -46,6 +55,7 @@ class Storage:
         try:
             from waypost._storage.shared.address import parse_address
             from waypost._storage.shared.catalog import SharedCatalog
+            from waypost._storage.shared.maintenance import SharedMaintenance
             from waypost._storage.shared.packs import SharedPacks
             from waypost._storage.shared.postgres import PostgreSQL
             from waypost._storage.shared.schema import prepare
@@ -54,8 +64,11 @@ class Storage:
                 f"A PostgreSQL store needs {error.name or 'psycopg'}. Install waypost[postgres]."
             ) from None
         address = parse_address(self.address)
-        self.location, self.secrets = address.location, address.secrets
-        self.db = db = PostgreSQL(address, lease_seconds)
+        self.location = address.location
+        self.secrets = address.secrets
+        db = PostgreSQL(address, lease_seconds)
+        self.db = db
+        self.maintenance = SharedMaintenance(db)
         try:
             self.identity, bucket = prepare(db, address)
             self.folder = prepare_folder(local_folder() / self.identity)
@@ -68,7 +81,20 @@ class Storage:
         self.blobs = Blobs(db, packs, presence)
         self.catalog = SharedCatalog(db, self.leases, self.blobs)
 
+    def transaction(self, work: Callable[[], T], *, scope: Sequence[str] | None = None) -> T:
+        """Run `work` atomically. It must be safe to run again. `Database.transaction` explains `scope`."""
+        return self.db.transaction(work, scope=scope)
+
+    def now(self) -> float:
+        """The time by the store's clock, on which all its machines agree."""
+        return self.db.now()
+
+    def raise_format(self, number: int) -> None:
+        """Inside a transaction: shut out the releases that cannot read format `number`."""
+        self.db.raise_format(number)
+
     def close(self) -> None:
+        """Let go of every lease, and hang up."""
         self.leases.close()
         self.db.close()
 

@@ -7,14 +7,14 @@ a handover) or has a parent elsewhere (a fork, a rewind). A *mark* finds a row b
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
 
 from waypost._base.errors import LeaseLost, RunNotFound, UsageError
 from waypost._storage.blobs import Batch, Blobs
-from waypost._storage.database import FIRST_FORMAT, WITH_COST, Database
+from waypost._storage.database import FIRST_FORMAT, WITH_COST, Database, placeholders
 from waypost._storage.leases import Lease, Leases
 
 SEQS = 1 << 32
@@ -33,6 +33,20 @@ class Point(NamedTuple):
 
     run: int
     seq: int
+
+    @property
+    def key(self) -> int:
+        """The `at` of its row."""
+        return self.run * SEQS + self.seq
+
+
+class StoredRun(NamedTuple):
+    """Any run that has a row, deleted and unborn ones too."""
+
+    number: int
+    id: str | None  # None once it is deleted
+    family: int
+    head: int  # its latest SEQ, or 0
 
 
 class RunRow(Struct, frozen=True):
@@ -69,13 +83,22 @@ class KinMoved(Exception):
 
 
 def taken_over(run: RunRow) -> LeaseLost:
+    """The error for a commit that the fence has stopped."""
     return LeaseLost(f"Another owner has taken over run {run.id} or its folder. Leave the run to it.")
 
 
 _HEAD = f"(SELECT max(at) FROM journal WHERE at > number * {SEQS} AND at < (number + 1) * {SEQS})"
 
 
+def _parent(run: int | None, seq: int | None) -> Point | None:
+    if run is None or seq is None:
+        return None
+    return Point(run, seq)
+
+
 class Catalog:
+    """The runs of one store. Where `run` is an integer, it is a run's number."""
+
     def __init__(self, db: Database, leases: Leases, blobs: Blobs) -> None:
         self.db = db
         self.blobs = blobs
@@ -86,7 +109,7 @@ class Catalog:
         self._cost = "cost" if has_cost else "NULL"
         self._width = len(columns)
         self._columns = ", ".join(columns)
-        self._places = ", ".join("?" for _ in columns)
+        self._places = placeholders(columns)
         self._fenced_insert = (
             f"INSERT INTO journal (at, {self._columns}) "
             f"SELECT ?, {self._places} FROM leases WHERE run = ? AND token = ?"
@@ -96,19 +119,22 @@ class Catalog:
         )
 
     def find(self, id: str) -> RunRow:
+        """The run with that id. Raises `RunNotFound`."""
         rows = self.db.query(f"SELECT number, id, family FROM runs WHERE id = ? AND {_HEAD} IS NOT NULL", (id,))
         if not rows:
             raise RunNotFound(f"There is no run {id} in this store. `waypost ls` lists the runs.")
         return RunRow(*rows[0])
 
     def name(self, run: int) -> str:
-        rows = self.db.query("SELECT id FROM runs WHERE number = ?", (run,))
-        return (rows[0][0] if rows else None) or "(deleted)"
+        """The run's id, or "(deleted)"."""
+        rows = self.db.query("SELECT id FROM runs WHERE number = ? AND id IS NOT NULL", (run,))
+        return rows[0][0] if rows else "(deleted)"
 
     def own(self, id: str, *, create: bool) -> tuple[RunRow, Lease]:
         """Take the lease. A run made here stays unseen until its first checkpoint."""
-        for let_go in () if create else lingering.copy():
-            let_go(id)
+        if not create:
+            for let_go in lingering.copy():
+                let_go(id)
 
         def take() -> tuple[RunRow, Lease]:
             if not create:
@@ -195,7 +221,7 @@ class Catalog:
 
     def cost(self, point: Point) -> float | None:
         """What the run had cost by that checkpoint, if its row says."""
-        rows = self.db.query(f"SELECT {self._cost} FROM journal WHERE at = ?", (point.run * SEQS + point.seq,))
+        rows = self.db.query(f"SELECT {self._cost} FROM journal WHERE at = ?", (point.key,))
         return rows[0][0] if rows else None
 
     def _write_extras(self, run: int, seq: int, extras: Extras) -> None:
@@ -210,17 +236,22 @@ class Catalog:
         if extras.anchor:
             self.db.execute("INSERT INTO anchors VALUES (?, ?, ?, ?)", (run, seq, *(extras.parent or (None, None))))
         if extras.title is not None:
-            self.db.execute("UPDATE runs SET title = ? WHERE number = ?", (extras.title, run))
+            self.set_title(run, extras.title)
+
+    def set_title(self, run: int, title: str) -> None:
+        """Set the text that the list of runs shows."""
+        self.db.execute("UPDATE runs SET title = ? WHERE number = ?", (title, run))
 
     def restorable(self, point: Point) -> tuple[int, str]:
         """The turn and status of a checkpoint that exists and that retention has kept."""
-        at = point.run * SEQS + point.seq
-        rows = self.db.query("SELECT turn, status, dropped FROM journal WHERE at = ?", (at,))
-        if not rows or rows[0][2]:
-            name = self.name(point.run)
-            problem = "was dropped by retention" if rows else "does not exist"
-            raise RunNotFound(f"Checkpoint {name}@{point.seq} {problem}. `waypost log {name}` lists the others.")
-        return rows[0][0], rows[0][1]
+        problem = "does not exist"
+        sql = "SELECT turn, status, dropped FROM journal WHERE at = ?"
+        for turn, status, dropped in self.db.query(sql, (point.key,)):
+            if not dropped:
+                return turn, status
+            problem = "was dropped by retention"
+        name = self.name(point.run)
+        raise RunNotFound(f"Checkpoint {name}@{point.seq} {problem}. `waypost log {name}` lists the others.")
 
     def head(self, run: int) -> int:
         """The latest SEQ, or 0."""
@@ -236,7 +267,9 @@ class Catalog:
         """Pages of (frame, crc, body), from the start of the frame that holds `first`."""
         base = run * SEQS
         frames = self.db.query("SELECT frame FROM journal WHERE at = ?", (base + first,))
-        start = frames[0][0] if frames and type(frames[0][0]) is int and 0 < frames[0][0] <= first else first
+        start = frames[0][0] if frames else first
+        if type(start) is not int or not 0 < start <= first:  # a garbled row, which the reader will report
+            start = first
         sql = "SELECT frame, crc, body FROM journal WHERE at BETWEEN ? AND ? ORDER BY at"
         for low in range(start, last + 1, _PAGE):
             yield self.db.query(sql, (base + low, base + min(low + _PAGE - 1, last)))
@@ -250,9 +283,56 @@ class Catalog:
             point,
         )
         seq, parent_run, parent_seq = rows[0] if rows else (1, None, None)
-        return seq, None if parent_run is None or parent_seq is None else Point(parent_run, parent_seq)
+        return seq, _parent(parent_run, parent_seq)
+
+    def anchors(self, run: int) -> dict[int, Point | None]:
+        """By SEQ, each anchor of the run, with its parent if it has one."""
+        rows = self.db.query("SELECT seq, parent_run, parent_seq FROM anchors WHERE run = ? ORDER BY seq", (run,))
+        return {seq: _parent(parent_run, parent_seq) for seq, parent_run, parent_seq in rows}
+
+    def parents(self, run: int) -> dict[int, Point]:
+        """By SEQ, where the run's start, if it is a fork, and each of its rewinds go on from."""
+        return {seq: parent for seq, parent in self.anchors(run).items() if parent}
+
+    def add_anchors(self, run: int, anchors: Mapping[int, Point | None]) -> None:
+        """Inside a transaction: anchors, as `anchors` returns them."""
+        rows = [(run, seq, *(parent or (None, None))) for seq, parent in anchors.items()]
+        self.db.execute_many("INSERT INTO anchors VALUES (?, ?, ?, ?)", rows)
+
+    def forks_of(self, run: int) -> dict[int, list[str]]:
+        """By SEQ, the ids of the living runs that were forked from there, the oldest first."""
+        rows = self.db.query(
+            "SELECT parent_seq, id FROM runs JOIN anchors ON run = number AND seq = 1 "
+            "WHERE family = (SELECT family FROM runs WHERE number = ?) AND parent_run = ? AND id IS NOT NULL "
+            "ORDER BY number",
+            (run, run),
+        )
+        forks: dict[int, list[str]] = {}
+        for seq, id in rows:
+            forks.setdefault(seq, []).append(id)
+        return forks
+
+    def frame_starts(self, run: int, last: int) -> set[int]:
+        """The SEQs, up to `last`, of the rows that say that they start a frame."""
+        base = run * SEQS
+        sql = "SELECT at FROM journal WHERE at > ? AND at <= ? AND frame = at - ?"
+        return {at % SEQS for (at,) in self.db.query(sql, (base, base + last, base))}
+
+    def marks(self, run: int) -> list[tuple[str, int]]:
+        """Each mark of the run, as its name and SEQ, the oldest first."""
+        return self.db.query("SELECT name, seq FROM marks WHERE run = ? ORDER BY seq, name", (run,))
+
+    def add_marks(self, run: int, marks: Iterable[tuple[str, int]]) -> None:
+        """Inside a transaction: marks, as `marks` returns them."""
+        self.db.execute_many("INSERT INTO marks VALUES (?, ?, ?)", [(run, name, seq) for name, seq in marks])
+
+    def family_marks(self, run: RunRow) -> list[tuple[str, Point]]:
+        """Each mark of any run of the family, with its checkpoint."""
+        sql = "SELECT name, run, seq FROM runs JOIN marks ON run = number WHERE family = ?"
+        return [(name, Point(number, seq)) for name, number, seq in self.db.query(sql, (run.family,))]
 
     def mark(self, point: Point, name: str) -> None:
+        """Let `marked` find the checkpoint by `name`."""
         self.db.execute("INSERT INTO marks VALUES (?, ?, ?) ON CONFLICT DO NOTHING", (point.run, name, point.seq))
 
     def marked(self, run: RunRow, name: str) -> list[Point]:
@@ -270,13 +350,20 @@ class Catalog:
         return [id for id, holder in rows if self._leases.presence.is_dead(holder)]
 
     def last_of_turn(self, run: int, first: int, last: int, turn: int) -> int | None:
+        """The latest SEQ from `first` to `last` that belongs to the turn."""
         sql = "SELECT max(at) FROM journal WHERE at BETWEEN ? AND ? AND turn = ?"
         ((at,),) = self.db.query(sql, (run * SEQS + first, run * SEQS + last, turn))
         return at % SEQS if at else None
 
     def dropped(self, run: int, first: int, last: int) -> set[int]:
+        """The SEQs from `first` to `last` that retention has given up."""
         sql = "SELECT at FROM journal WHERE at BETWEEN ? AND ? AND dropped = 1"
         return {at % SEQS for (at,) in self.db.query(sql, (run * SEQS + first, run * SEQS + last))}
+
+    def all_runs(self) -> list[StoredRun]:
+        """Every run that has a row, the oldest first."""
+        rows = self.db.query(f"SELECT number, id, family, {_HEAD} FROM runs ORDER BY number")
+        return [StoredRun(number, id, family, (at or 0) % SEQS) for number, id, family, at in rows]
 
     def list_runs(self, id: str | None = None) -> list[ListedRun]:
         """Every run, the latest first; or only the one with that `id`."""

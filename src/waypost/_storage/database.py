@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Sized
 from typing import Any, Protocol, TypeVar
 
 from waypost._base.errors import WaypostError
@@ -52,6 +52,11 @@ def check_format(store: object, number: int) -> None:
         )
 
 
+def placeholders(values: Sized) -> str:
+    """As many `?` as there are values."""
+    return ", ".join(["?"] * len(values))
+
+
 class Database(Protocol):
     """Safe to share between threads. Statements use `?` for values. Every write is synced before it returns."""
 
@@ -67,7 +72,8 @@ class Database(Protocol):
         A `repeatable` one does no harm if it runs twice, or beside any transaction, so it waits only for its rows.
         """
 
-    def execute_many(self, sql: str, rows: Iterable[Sequence[Any]]) -> None: ...
+    def execute_many(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
+        """Run one statement once for each row of values."""
 
     def transaction(self, work: Callable[[], T], *, scope: Sequence[str] | None = None) -> T:
         """Run `work` atomically, as if no other writer ran beside it. `work` must be safe to run again.
@@ -85,4 +91,5 @@ class Database(Protocol):
     def now(self) -> float:
         """The clock that leases are measured by."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Hang up. A later statement connects again."""

@@ -15,7 +15,7 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
@@ -33,6 +33,14 @@ class Lease(Struct, frozen=True):
     token: int
     abandoned: bool  # the last owner never let go
     last_beat: float  # when an owner was last known to be at work, by this machine's clock
+
+
+class Holding(NamedTuple):
+    """Who has a run."""
+
+    id: str | None = None  # the run's; None if it is deleted, or has never had an owner
+    is_held: bool = False  # its last owner has not let go
+    is_live: bool = False  # and may still be at work
 
 
 class Presence:
@@ -109,9 +117,31 @@ class Leases:
         return holder is not None and expires > self._db.now() and not self.presence.is_dead(holder)
 
     def is_owned(self, run: int) -> bool:
-        return any(
-            self.is_live(*row) for row in self._db.query("SELECT holder, expires FROM leases WHERE run = ?", (run,))
-        )
+        """Whether the run has a live owner."""
+        rows = self._db.query("SELECT holder, expires FROM leases WHERE run = ?", (run,))
+        return any(self.is_live(holder, expires) for holder, expires in rows)
+
+    def holding(self, run: int) -> Holding:
+        """How the lease of the run with that number stands."""
+        sql = "SELECT id, holder, expires FROM runs JOIN leases ON run = number WHERE number = ? AND id IS NOT NULL"
+        rows = self._db.query(sql, (run,))
+        if not rows:
+            return Holding()
+        id, holder, expires = rows[0]
+        return Holding(id, is_held=holder is not None, is_live=self.is_live(holder, expires))
+
+    def holders(self) -> set[str]:
+        """Every holder that a lease names, dead or alive."""
+        return {holder for (holder,) in self._db.query("SELECT holder FROM leases WHERE holder IS NOT NULL")}
+
+    def is_claimed_by_another(self, folder: Path, run: int) -> bool:
+        """Whether a run other than `run` has the folder, or one in it, on any machine."""
+        rows = self._db.query("SELECT folder FROM leases WHERE run <> ? AND folder IS NOT NULL", (run,))
+        return any(b":" + os.fsencode(folder) + b"/" in claimed for (claimed,) in rows)
+
+    def remove(self, lease: Lease) -> bool:
+        """Remove the lease of a run that is being deleted. False if another owner has taken it over."""
+        return bool(self._db.execute("DELETE FROM leases WHERE run = ? AND token = ?", (lease.run, lease.token)))
 
     def _lock_rows(self, sql: str, values: Sequence[Any], refuse_if_live: Callable[[Any], None]) -> list[Any]:
         """Looks before it locks: a contender that froze with a live lease's row would hold up its owner."""

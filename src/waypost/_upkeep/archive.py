@@ -78,9 +78,8 @@ def _sections_of(storage: Storage, run: RunRow) -> Iterator[tuple[bytes, bytes]]
         if not kept and not with_effects:
             continue
         places[number], marked = len(places), kept | with_effects
-        sql = "SELECT seq, parent_run, parent_seq FROM anchors WHERE run = ? AND parent_run IS NOT NULL"
-        parents = {seq: (places[parent], at) for seq, parent, at in storage.db.query(sql, (number,)) if seq in kept}
-        marks = storage.db.query("SELECT name, seq FROM marks WHERE run = ? ORDER BY seq, name", (number,))
+        parents = {seq: (places[at.run], at.seq) for seq, at in storage.catalog.parents(number).items() if seq in kept}
+        marks = storage.catalog.marks(number)
         marks = [(name, seq) for name, seq in marks if seq in marked and not name.startswith("label:")]
         yield b"J", encode(Outline(number == run.number, parents, marks, sorted(dropped)))
         yield from ((b"R", frame) for frame in frames)

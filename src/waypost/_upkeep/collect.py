@@ -17,16 +17,15 @@ from waypost._base import faults
 from waypost._base.errors import StoreDamaged
 from waypost._journal.reader import Journal, Span
 from waypost._storage import Storage
-from waypost._storage.blobs import PACK_BYTES, notice_row
-from waypost._upkeep import engine
+from waypost._storage.blobs import PACK_BYTES
+from waypost._storage.maintenance import BlobMove, IndexedBlob
+from waypost._upkeep import lock
 from waypost._upkeep.deleting import empty_trash, erase_deleted
-from waypost._upkeep.roots import Reach, added_roots, all_runs, named_by
+from waypost._upkeep.roots import Reach, added_roots, named_by
 
-_SMALL_PACK, _MANY_PACKS = 256 << 10, 16  # so many small packs are worth joining
+_SMALL_PACK = 256 << 10
+_MANY_PACKS = 16  # so many small packs are worth joining
 _STALE_SECONDS = 3600
-_DELETED_AT_ONCE = 1000
-
-Placed = tuple[bytes, int, int]  # hash, start, length
 
 
 class Collected(Struct, frozen=True, kw_only=True):
@@ -41,21 +40,22 @@ class Collected(Struct, frozen=True, kw_only=True):
 
 
 def collect(storage: Storage, expired: list[str]) -> Collected:
+    """Remove what nothing needs. `expired` is only reported."""
     before = _size(storage)
-    with engine.alone(storage):
+    with lock.alone(storage):
         checkpoints = erase_deleted(storage)
         marks = _Marks(storage)
         marks.catch_up()
-        unused = engine.unused_blobs(storage, marks.reach.hashes)
+        unused = storage.maintenance.unused_blobs(marks.reach.hashes)
         marks.catch_up()  # so that little is left to do while writers wait
         faults.reach("gc.marked")
-        blobs = storage.db.transaction(partial(_sweep, storage, marks, unused))
+        blobs = storage.transaction(partial(_sweep, storage, marks, unused))
         faults.reach("gc.swept")
         leftovers = _remove_leftovers(storage)
         _repack(storage)
         _tidy_folder(storage)
     faults.reach("gc.repacked")
-    engine.compact(storage)
+    storage.maintenance.compact()
     return Collected(
         expired=expired,
         checkpoints=checkpoints,
@@ -67,21 +67,26 @@ def collect(storage: Storage, expired: list[str]) -> Collected:
 
 
 def _size(storage: Storage) -> int:
-    return engine.database_bytes(storage) + sum(storage.blobs.packs.sizes().values())
+    return storage.maintenance.database_bytes() + sum(storage.blobs.packs.sizes().values())
 
 
 class _Marks:
+    """The blobs that are in use, as far as the journals have been read."""
+
     def __init__(self, storage: Storage) -> None:
-        self._storage, self._journal = storage, Journal(storage.catalog)
+        self._storage = storage
+        self._journal = Journal(storage.catalog)
         self._read_to: dict[int, int] = {}
         self.reach = Reach(storage.blobs)
 
     def catch_up(self) -> None:
+        """Mark what has been committed since the last call."""
         name = ""
         try:
-            for number, id, _, head in all_runs(self._storage):
+            for number, id, _, head in self._storage.catalog.all_runs():
                 name = f"run {id}" if id else "a deleted run that a fork needs"
-                if head > (done := self._read_to.get(number, 0)):
+                done = self._read_to.get(number, 0)
+                if head > done:
                     for ref, is_tree in named_by(self._journal, Span(number, done + 1, head)):
                         self.reach.add(ref, is_tree)
                     self._read_to[number] = head
@@ -97,21 +102,10 @@ class _Marks:
 
 def _sweep(storage: Storage, marks: _Marks, unused: Callable[[], dict[bytes, str]]) -> int:
     marks.catch_up()
-    digests = list(found := unused())
-    for start in range(0, len(digests), _DELETED_AT_ONCE):
-        some = digests[start : start + _DELETED_AT_ONCE]
-        storage.db.execute(f"DELETE FROM blobs WHERE hash IN ({','.join('?' * len(some))})", some)
-    _condemn(storage, set(found.values()))
+    found = unused()
+    storage.maintenance.unindex(list(found))
+    storage.maintenance.condemn(set(found.values()))
     return len(found)
-
-
-def _condemn(storage: Storage, packs: set[str]) -> None:
-    """An empty row keeps a pack in the index until it is gone, or it would pass for a live writer's next commit."""
-    if storage.shared:  # its packs have rows of their own that say so
-        return
-    storage.db.execute_many(
-        "INSERT INTO blobs VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING", list(map(notice_row, packs))
-    )
 
 
 def _remove_leftovers(storage: Storage) -> int:
@@ -119,8 +113,7 @@ def _remove_leftovers(storage: Storage) -> int:
     names = set(filter(_is_pack, packs.sizes()))
     finished = names - packs.in_making(names)
     # Only now is the index read: a writer that is gone has made its last commit.
-    indexed = {pack for (pack,) in storage.db.query("SELECT DISTINCT pack FROM blobs")}
-    leftovers = finished - indexed
+    leftovers = finished - storage.maintenance.indexed_packs()
     for name in leftovers:
         packs.delete(name)
     return len(leftovers)
@@ -130,73 +123,86 @@ def _is_pack(name: str) -> bool:
     return name.count("-") == 1 and all(character in "0123456789abcdef-" for character in name)
 
 
-def _repack(storage: Storage) -> None:
-    totals = storage.db.query("SELECT pack, sum(length), min(length) FROM blobs GROUP BY pack")
+def _packs_to_rewrite(storage: Storage) -> set[str]:
+    """Those that hold waste, and the small ones if there are many."""
+    uses = storage.maintenance.pack_use()
     sizes = storage.blobs.packs.sizes()
-    wasteful = {pack for pack, used, least in totals if not least or used < sizes.get(pack, 0)}
-    small = {pack for pack, _, _ in totals if sizes.get(pack, _SMALL_PACK) < _SMALL_PACK}
-    chosen: dict[str, list[Placed]] = {pack: [] for pack in wasteful | (small if len(small) >= _MANY_PACKS else set())}
+    chosen = {use.pack for use in uses if use.is_condemned or use.used_bytes < sizes.get(use.pack, 0)}
+    small = {use.pack for use in uses if sizes.get(use.pack, _SMALL_PACK) < _SMALL_PACK}
+    if len(small) >= _MANY_PACKS:
+        chosen |= small
+    return chosen
+
+
+def _repack(storage: Storage) -> None:
+    chosen: dict[str, list[IndexedBlob]] = {pack: [] for pack in _packs_to_rewrite(storage)}
     if not chosen:
         return
-    for digest, pack, start, length in storage.db.query("SELECT hash, pack, start, length FROM blobs WHERE length > 0"):
-        if pack in chosen:
-            chosen[pack].append((digest, start, length))
-    _join(storage, {pack: [] for pack, placed in chosen.items() if not placed})  # first, in case the disk is full
+    for blob in storage.maintenance.indexed_blobs():
+        if blob.pack in chosen and blob.length > 0:
+            chosen[blob.pack].append(blob)
+    _join(storage, {pack: [] for pack, blobs in chosen.items() if not blobs})  # first, in case the disk is full
     group: dict[str, list[tuple[bytes, bytes]]] = {}
     size = 0
-    for pack, placed in sorted(chosen.items()):
-        end = max((start + length for _, start, length in placed), default=0)
-        if not end or len(data := storage.blobs.packs.get(pack, 0, end) or b"") < end:
-            continue  # gone already; or missing or cut short, which `verify` reports
-        group[pack] = [(digest, data[at : at + length]) for digest, at, length in sorted(placed, key=lambda p: p[1])]
-        size += sum(length for _, _, length in placed)
+    for pack, blobs in sorted(chosen.items()):
+        if not blobs:
+            continue
+        end = max(blob.start + blob.length for blob in blobs)
+        data = storage.blobs.packs.get(pack, 0, end)
+        if data is None or len(data) < end:
+            continue  # missing or cut short, which `verify` reports
+        group[pack] = [(blob.digest, data[blob.start : blob.start + blob.length]) for blob in blobs]
+        size += sum(blob.length for blob in blobs)
         if size >= PACK_BYTES:
             _join(storage, group)
-            group, size = {}, 0
+            group = {}
+            size = 0
     _join(storage, group)
 
 
 def _join(storage: Storage, group: dict[str, list[tuple[bytes, bytes]]]) -> None:
-    """Move these blobs to one new pack, and delete the packs that they were in."""
-    db, packs, name = storage.db, storage.blobs.packs, storage.blobs.new_pack_name()
-    moves, start = [], 0
+    """Move these blobs, each a hash and its stored bytes, to one new pack. Delete the packs that they were in."""
+    packs = storage.blobs.packs
+    name = storage.blobs.new_pack_name()
+    moves = []
+    start = 0
     for pack, blobs in group.items():
         for digest, stored in blobs:
-            moves.append((name, start, digest, pack))
+            moves.append(BlobMove(name, start, digest, pack))
             start += len(stored)
 
     def move() -> None:
         packs.publish([name])
-        db.execute_many("UPDATE blobs SET pack = ?, start = ? WHERE hash = ? AND pack = ?", moves)
-        _condemn(storage, set(group))
+        storage.maintenance.move_blobs(moves)
+        storage.maintenance.condemn(group)
 
     def forget() -> None:
-        db.execute_many("DELETE FROM blobs WHERE hash = ?", [notice_row(pack)[:1] for pack in group])
+        storage.maintenance.remove_notices(group)
 
     if moves:
         packs.put(name, (stored for blobs in group.values() for _, stored in blobs))
         faults.reach("gc.copied")
-        db.transaction(move)
+        storage.transaction(move)
         faults.reach("gc.moved")
     if storage.shared:  # it deletes no pack that the index names
-        db.transaction(forget)
+        storage.transaction(forget)
     for pack in group:
         packs.delete(pack)
         faults.reach("gc.deleted")
-    db.transaction(forget)
+    storage.transaction(forget)
 
 
 def _tidy_folder(storage: Storage) -> None:
     """Remove what deleted runs and dead processes have left on this machine."""
     empty_trash(storage)
     caches = [path for path in (storage.folder / "stamps").glob("*") if path.name.isdecimal()]
-    living = {number for (number,) in storage.db.query("SELECT number FROM runs WHERE id IS NOT NULL")}
+    living = storage.maintenance.living_runs()
     for path in caches:
         if int(path.name) not in living:
             path.unlink(missing_ok=True)
     presence = storage.leases.presence
     dead = [path for path in presence.folder.glob("*") if presence.is_dead(path.name)]
-    holders = {holder for (holder,) in storage.db.query("SELECT holder FROM leases")}
+    holders = storage.leases.holders()
     for path in dead:
         # A lease's holder keeps its file as proof of death, and a new file is unlocked for an instant.
         with contextlib.suppress(FileNotFoundError):

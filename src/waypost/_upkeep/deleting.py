@@ -17,39 +17,36 @@ from waypost._journal.reader import Journal, Span
 from waypost._journal.records import Effect, Record
 from waypost._runtimes.folders import remove
 from waypost._storage import Storage
-from waypost._storage.catalog import SEQS, RunRow
+from waypost._storage.catalog import Point, RunRow, StoredRun
 from waypost._storage.leases import Lease
-from waypost._upkeep.roots import all_runs, covers, frames_of, inherited, merged
+from waypost._storage.maintenance import Maintenance
+from waypost._upkeep.roots import covers, frames_of, inherited_spans, merged
 
 ERASED = "erased"  # the kind of a record that keeps nothing but its ledger lines
 
 
 def delete(storage: Storage, run: RunRow, lease: Lease, made: Path) -> None:
-    """`made` is where waypost would have made the run a workspace."""
+    """Take the run's name away, under its `lease`. `made` is where waypost would have made it a workspace."""
 
     def unname() -> None:
-        if not storage.db.execute("DELETE FROM leases WHERE run = ? AND token = ?", (run.number, lease.token)):
+        if not storage.leases.remove(lease):
             raise LeaseLost(f"Another owner has taken over run {run.id}. Delete it once that has ended.")
-        storage.db.execute("UPDATE runs SET id = NULL, title = '' WHERE number = ?", (run.number,))
+        storage.maintenance.unname(run.number)
 
-    if made.is_dir() and not made.is_symlink() and not _is_anothers(storage, run, made):
+    # The user may since have given the folder, or one in it, to another run.
+    if made.is_dir() and not made.is_symlink() and not storage.leases.is_claimed_by_another(made, run.number):
         # Out of the way in one step: a run that outlives a kill here finds no folder, and restores it.
         (storage.folder / "trash").mkdir(0o700, exist_ok=True)
         made.chmod(0o700)
         made.rename(storage.folder / "trash" / os.urandom(8).hex())
     faults.reach("delete.before")
-    storage.db.transaction(unname)
+    storage.transaction(unname)
     faults.reach("delete.after")
     empty_trash(storage)
 
 
-def _is_anothers(storage: Storage, run: RunRow, folder: Path) -> bool:
-    """True if the user has since given the folder, or one in it, to another run."""
-    rows = storage.db.query("SELECT folder FROM leases WHERE run <> ? AND folder IS NOT NULL", (run.number,))
-    return any(b":" + os.fsencode(folder) + b"/" in claimed for (claimed,) in rows)
-
-
 def empty_trash(storage: Storage) -> None:
+    """Remove the folders that are on their way out."""
     for folder in (storage.folder / "trash").glob("*"):
         remove_folder(folder)
 
@@ -65,7 +62,8 @@ def remove_folder(folder: Path) -> None:
 def erased(record: Record) -> Record:
     """The record's ledger lines with their results, and nothing else."""
     lines = [replace(line, message=-1, result=result_of(line, record)) for line in record.effects]
-    quoted = [ref for ref in record.blobs if any(isinstance(e.result, str) and ref.hex() in e.result for e in lines)]
+    texts = [line.result for line in lines if isinstance(line.result, str)]
+    quoted = [ref for ref in record.blobs if any(ref.hex() in text for text in texts)]
     return Record(record.seq, ERASED, record.time, effects=lines, blobs=tuple(quoted))
 
 
@@ -77,83 +75,77 @@ def stand_in(run: int, seq: int) -> Record:
 
 def erase_deleted(storage: Storage) -> int:
     """Erase what is left of deleted runs, and return how many checkpoints went."""
-    families: dict[int, list[tuple[int, str | None, int]]] = defaultdict(list)
-    for number, id, family, head in all_runs(storage):
-        families[family].append((number, id, head))
-    journal, count = Journal(storage.catalog), 0
+    families: dict[int, list[StoredRun]] = defaultdict(list)
+    for run in storage.catalog.all_runs():
+        families[run.family].append(run)
+    count = 0
     for family, runs in families.items():
-        if any(not head for _, _, head in runs):
-            storage.db.transaction(partial(_remove_unborn, storage, family))
-        if all(id is not None for _, id, _ in runs):
+        if any(not run.head for run in runs):
+            storage.transaction(partial(_remove_unborn, storage, family))
+        deleted = [run for run in runs if run.id is None]
+        if not deleted:
             continue
         # A later fork starts inside a living run's history, so what is needed now is all that ever will be.
-        needed = storage.db.transaction(partial(_needed, journal, family))
+        needed = storage.transaction(partial(_needed, storage, family))
         if needed is None:
-            count += storage.db.transaction(partial(_remove_family, storage, family))
+            count += storage.transaction(partial(_remove_family, storage, family))
             continue
-        for number, id, head in runs:
-            if id is None and head:
-                count += _erase_run(journal, number, head, needed.get(number, []))
+        for run in deleted:
+            if run.head:
+                count += _erase_run(storage, run, needed.get(run.number, []))
     return count
 
 
-def _needed(journal: Journal, family: int) -> dict[int, list[Span]] | None:
+def _needed(storage: Storage, family: int) -> dict[int, list[Span]] | None:
     """The checkpoints that the family's living runs have inherited. None if no run is living."""
-    living = journal.catalog.db.query("SELECT number FROM runs WHERE family = ? AND id IS NOT NULL", (family,))
-    spans = [span for (run,) in living for some in inherited(journal, run).values() for span in some]
-    return merged(spans) if living else None
+    living = [number for number, id in storage.maintenance.members(family).items() if id is not None]
+    if not living:
+        return None
+    journal = Journal(storage.catalog)
+    return merged([span for run in living for span in inherited_spans(journal, run)])
 
 
 def _remove_unborn(storage: Storage, family: int) -> None:
     """A process that died before its run's first checkpoint leaves only the name."""
-    for (number,) in storage.db.query("SELECT number FROM runs WHERE family = ?", (family,)):
-        has_begun = storage.catalog.head(number) or storage.db.query("SELECT 1 FROM anchors WHERE run = ?", (number,))
+    for number in storage.maintenance.members(family):
+        has_begun = storage.catalog.head(number) or storage.catalog.anchors(number)
         if not has_begun and not storage.leases.is_owned(number):
-            _remove(storage, number)
+            storage.maintenance.remove_run(number)
 
 
 def _remove_family(storage: Storage, family: int) -> int:
     """All at once, those deleted since `gc` began too: a fork without its parent would pass for damage."""
-    runs = storage.db.query("SELECT number FROM runs WHERE family = ? AND id IS NULL", (family,))
-    return sum(_remove(storage, number) for (number,) in runs)
+    deleted = [number for number, id in storage.maintenance.members(family).items() if id is None]
+    return sum(storage.maintenance.remove_run(number) for number in deleted)
 
 
-def _remove(storage: Storage, run: int) -> int:
-    for table in ("anchors", "marks", "leases"):
-        storage.db.execute(f"DELETE FROM {table} WHERE run = ?", (run,))
-    storage.db.execute("DELETE FROM runs WHERE number = ?", (run,))
-    return storage.db.execute("DELETE FROM journal WHERE at > ? AND at < ?", (run * SEQS, (run + 1) * SEQS))
-
-
-def _erase_run(journal: Journal, run: int, head: int, needed: list[Span]) -> int:
+def _erase_run(storage: Storage, run: StoredRun, needed: list[Span]) -> int:
     count = 0
-    for span, records in frames_of(journal, run, head):
+    for span, records in frames_of(Journal(storage.catalog), run.number, run.head):
         lost = range(span.first + len(records), span.last + 1)
         if any(covers(needed, seq) for seq in lost):
             continue  # a living run is damaged here; the evidence stays until it is deleted too
-        doomed = {r.seq for r in records if r.kind != ERASED and not covers(needed, r.seq)} | set(lost)
+        doomed = {record.seq for record in records if record.kind != ERASED and not covers(needed, record.seq)}
+        doomed.update(lost)
         if doomed:
             kept = [erased(record) if record.seq in doomed else record for record in records]
-            kept += [stand_in(run, seq) for seq in lost]
-            journal.catalog.db.transaction(partial(_rewrite, journal, run, kept, doomed))
+            kept += [stand_in(run.number, seq) for seq in lost]
+            storage.transaction(partial(_rewrite, storage.maintenance, run.number, kept, doomed))
             faults.reach("gc.erased")
             count += len(doomed)
     return count
 
 
-def _rewrite(journal: Journal, run: int, records: list[Record], doomed: set[int]) -> None:
+def _rewrite(maintenance: Maintenance, run: int, records: list[Record], doomed: set[int]) -> None:
     """Replace one frame. Its SEQs stay, because the ledger and the forks count on them."""
-    db, writer = journal.catalog.db, FrameWriter()
+    writer = FrameWriter()
     for record in records:
-        at, packed = run * SEQS + record.seq, writer.pack(record)
+        point = Point(run, record.seq)
+        packed = writer.pack(record)
         if record.seq not in doomed:
-            db.execute("UPDATE journal SET frame = ?, crc = ?, body = ? WHERE at = ?", (*packed, at))
+            maintenance.repack_row(point, packed)
             continue
-        db.execute("DELETE FROM journal WHERE at = ?", (at,))
-        db.execute(
-            "INSERT INTO journal (at, frame, crc, body, time, turn, status, dropped) VALUES (?, ?, ?, ?, ?, 0, '', 1)",
-            (at, *packed, record.time),
-        )
-        for (name,) in db.query("SELECT name FROM marks WHERE run = ? AND seq = ?", (run, record.seq)):
+        maintenance.erase_row(point, packed, record.time)
+        for name in maintenance.marks_at(point):
             if name.startswith("label:") or not record.effects or record.effects[-1].tool == ANY_TOOL:
-                db.execute("DELETE FROM marks WHERE run = ? AND name = ? AND seq = ?", (run, name, record.seq))
+                maintenance.unmark(point, name)

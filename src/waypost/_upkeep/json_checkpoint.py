@@ -102,11 +102,8 @@ def document(journal: Journal, run: RunRow, point: Point, budget_left: dict[str,
             for note in () if record.kind == "handover" else record.notes:
                 if note.kind == "decision":
                     decisions.append({"decision": note.text, **note.detail})
-    marks = journal.catalog.db.query(
-        "SELECT name, run, seq FROM runs JOIN marks ON run = number WHERE family = ? AND name NOT LIKE ?",
-        (run.family, "label:%"),
-    )
-    sent = [n for n, *at in marks if n.startswith("sent:") and journal.latest_in(lineage, [Point(*at)])]
+    marks = journal.catalog.family_marks(run)
+    sent = [name for name, at in marks if name.startswith("sent:") and journal.latest_in(lineage, [at])]
     options = {name: value for name, value in setup.options.items() if name not in LOCAL_OPTIONS}
     versions = setup.versions | {"format": str(FIRST_FORMAT)}  # the document has its images inline
     pending = [asdict(replace(p, before=None, stage=_without_files(p, progress))) for p in progress.pending]
@@ -149,11 +146,11 @@ def _without_files(pending: Pending, progress: Progress) -> str:
     return UNSURE if pending.began and progress.tree else pending.stage
 
 
-def _ledger(journal: Journal, run: RunRow, marks: list[tuple[str, int, int]]) -> list[_Line]:
+def _ledger(journal: Journal, run: RunRow, marks: list[tuple[str, Point]]) -> list[_Line]:
     ledger = Ledger(journal, RunRow(0, "", run.family), 0)  # as seen from no branch, so that all of it is read
     ledger.refresh(force=True)
     named = {}
-    for name in {name for name, _, _ in marks if name.startswith(("business:", "performed:"))}:
+    for name in {name for name, _ in marks if name.startswith(("business:", "performed:"))}:
         if effect := ledger.of_business(name):
             named[effect.key] = name
     return [

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from waypost._journal.reader import Journal, Span
 from waypost._journal.records import Record
 from waypost._storage import Storage
-from waypost._storage.catalog import SEQS, Point
-from waypost._upkeep.roots import all_runs, inherited
+from waypost._storage.catalog import Point
+from waypost._upkeep.roots import inherited_spans
 
 
 def prune(
@@ -17,42 +19,53 @@ def prune(
 ) -> dict[str, list[int]]:
     """Drop the checkpoints, of one run or of all, that no rule keeps. Returns their SEQs by run.
 
+    The rules keep a run's `last` checkpoints, its `labelled` ones, and those of the past `seconds`.
     What a run has inherited from a deleted one is judged as its own history, and goes once no heir keeps it.
     """
-    journal, runs = Journal(storage.catalog), all_runs(storage)
-    deleted = {number for number, id, _, _ in runs if id is None}
-    families = {family for number, _, family, _ in runs if only in (None, number)}
-    cutoff = None if seconds is None else time.time() - seconds
+    journal = Journal(storage.catalog)
+    runs = storage.catalog.all_runs()
+    deleted = {run.number for run in runs if run.id is None}
+    families = {run.family for run in runs if only in (None, run.number)}
+    cutoff = math.inf if seconds is None else time.time() - seconds
     kept: set[Point] = set()
     unwanted: set[Point] = set()
-    for number, id, family, head in runs:
-        if id is None or not head or family not in families:
+    for run in runs:
+        if run.id is None or not run.head or run.family not in families:
             continue
-        spans = [span for some in inherited(journal, number).values() for span in some if span.run in deleted]
-        if only not in (None, number):
+        spans = [span for span in inherited_spans(journal, run.number) if span.run in deleted]
+        if only not in (None, run.number):
             kept.update(Point(span.run, seq) for span in spans for seq in range(span.first, span.last + 1))
             continue
-        history = list(_restorable(journal, [*spans, Span(number, 1, head)]))
-        for age, (point, rescued, label, when) in enumerate(reversed(history)):
-            keep = age < last or rescued or (labelled and label) or (cutoff is not None and when >= cutoff)
-            (kept if keep or point == (number, head) else unwanted).add(point)
+        kept.add(Point(run.number, run.head))
+        history = list(_restore_points(journal, [*spans, Span(run.number, 1, run.head)]))
+        for age, found in enumerate(reversed(history)):
+            if age < last or found.is_rescue or (labelled and found.label) or found.time >= cutoff:
+                kept.add(found.point)
+            else:
+                unwanted.add(found.point)
     doomed = sorted(unwanted - kept)
     if not dry_run:
-        rows = [(run * SEQS + seq,) for run, seq in doomed]
-        storage.db.transaction(lambda: storage.db.execute_many("UPDATE journal SET dropped = 1 WHERE at = ?", rows))
-    names = {number: id or "(deleted)" for number, id, _, _ in runs}
+        storage.maintenance.drop(doomed)
+    names = {run.number: run.id or "(deleted)" for run in runs}
     dropped: dict[str, list[int]] = {}
-    for run, seq in doomed:
-        dropped.setdefault(names[run], []).append(seq)
+    for point in doomed:
+        dropped.setdefault(names[point.run], []).append(point.seq)
     return dropped
 
 
-def _restorable(journal: Journal, spans: list[Span]) -> Iterator[tuple[Point, bool, str, float]]:
+class _RestorePoint(NamedTuple):
+    point: Point
+    is_rescue: bool
+    label: str
+    time: float
+
+
+def _restore_points(journal: Journal, spans: list[Span]) -> Iterator[_RestorePoint]:
     for span in spans:
         dropped = journal.catalog.dropped(*span)
         for record in journal.records(span):
             if record.seq not in dropped:
-                yield Point(span.run, record.seq), _is_rescue(record), record.label, record.time
+                yield _RestorePoint(Point(span.run, record.seq), _is_rescue(record), record.label, record.time)
 
 
 def _is_rescue(record: Record) -> bool:

@@ -10,10 +10,8 @@ from waypost._journal.reader import Journal, Span
 from waypost._journal.records import Record, roots
 from waypost._storage import Storage
 from waypost._storage.blobs import BlobReader
-from waypost._storage.catalog import SEQS, Point
+from waypost._storage.catalog import Point
 from waypost._workspace import trees
-
-_HEAD = f"(SELECT max(at) FROM journal WHERE at > number * {SEQS} AND at < (number + 1) * {SEQS})"
 
 
 def added_roots(storage: Storage) -> Iterator[tuple[str, bytes, bool]]:
@@ -23,19 +21,14 @@ def added_roots(storage: Storage) -> Iterator[tuple[str, bytes, bool]]:
         yield from ((root.name, ref, False) for ref in root.blobs)
 
 
-def all_runs(storage: Storage) -> list[tuple[int, str | None, int, int]]:
-    """Each run's number, id (None once deleted), family and latest SEQ, the oldest first."""
-    rows = storage.db.query(f"SELECT number, id, family, {_HEAD} FROM runs ORDER BY number")
-    return [(number, id, family, (at or 0) % SEQS) for number, id, family, at in rows]
-
-
 def trees_of(journal: Journal, run: int, record: Record) -> list[bytes]:
     """The trees that restoring a checkpoint may need. A fork's are its parent's."""
     while record.kind == "fork":
         parent = journal.catalog.anchor(Point(run, record.seq))[1]
         if parent is None or parent.run >= run:
             raise StoreDamaged(f"The start of {journal.catalog.name(run)} is missing. Run `waypost verify`.")
-        run, record = parent.run, journal.record(parent)
+        run = parent.run
+        record = journal.record(parent)
     return roots(record)[0]
 
 
@@ -58,13 +51,16 @@ class Reach:
         self.hashes: set[bytes] = set()
 
     def add(self, ref: bytes, is_tree: bool) -> None:
+        """Add the blobs of one content, or of a folder and all under it."""
         if not is_tree:
             self._add_content(ref)
             return
         # Nothing counts as visited until all under it is marked: a walk that a lost connection ends is run again.
-        folders, walked = [ref], set()
+        folders = [ref]
+        walked = set()
         while folders:
-            if (folder := folders.pop()) in self._trees or folder in walked:
+            folder = folders.pop()
+            if folder in self._trees or folder in walked:
                 continue
             walked.add(folder)
             self._add_content(folder)
@@ -85,12 +81,17 @@ class Reach:
 
 def inherited(journal: Journal, run: int) -> dict[int, list[Span]]:
     """By ancestor, the checkpoints that lead to any of this run's, on any of its branches. None overlap."""
-    sql = "SELECT DISTINCT parent_run, parent_seq FROM anchors WHERE run = ? AND parent_run <> run"
-    spans = [span for parent in journal.catalog.db.query(sql, (run,)) for span in journal.lineage(Point(*parent))]
-    return merged(spans)
+    parents = {parent for parent in journal.catalog.parents(run).values() if parent.run != run}
+    return merged([span for parent in parents for span in journal.lineage(parent)])
+
+
+def inherited_spans(journal: Journal, run: int) -> list[Span]:
+    """What `inherited` finds, in one list."""
+    return [span for spans in inherited(journal, run).values() for span in spans]
 
 
 def merged(spans: list[Span]) -> dict[int, list[Span]]:
+    """By run, the same checkpoints in as few spans as can hold them."""
     by_run: dict[int, list[Span]] = {}
     for span in sorted(spans):
         kept = by_run.setdefault(span.run, [])
@@ -102,16 +103,16 @@ def merged(spans: list[Span]) -> dict[int, list[Span]]:
 
 
 def covers(spans: list[Span], seq: int) -> bool:
+    """Whether any of the spans, which are of one run, has that SEQ."""
     return any(span.first <= seq <= span.last for span in spans)
 
 
 def frames_of(journal: Journal, run: int, head: int) -> Iterator[tuple[Span, list[Record]]]:
     """Each frame of a run with the records that can be read, which are its first. Damage does not stop this."""
-    sql = "SELECT at FROM journal WHERE at > ? AND at <= ? AND frame = at - ? ORDER BY at"
-    base = run * SEQS
-    starts = sorted({1, *(at % SEQS for (at,) in journal.catalog.db.query(sql, (base, base + head, base)))})
+    starts = sorted(journal.catalog.frame_starts(run, head) | {1})
     for first, after in zip(starts, [*starts[1:], head + 1], strict=True):
-        span, records = Span(run, first, after - 1), []
+        span = Span(run, first, after - 1)
+        records: list[Record] = []
         with contextlib.suppress(StoreDamaged):
             for some in journal.frames(span):
                 records += some

@@ -166,24 +166,22 @@ def install(storage: Storage, id: str, arrivals: list[Arrival], batch: Batch) ->
         except (*MALFORMED, UsageError, StoreDamaged):
             raise Refused("has checkpoints that do not follow from one another") from None
         title = sendable((fold.setup.goal or "")[:200]).replace("\0", " ")
-        storage.db.execute("UPDATE runs SET title = ? WHERE number = ?", (title, main))
+        storage.catalog.set_title(main, title)
         batch.publish()
 
     batch.flush()
     faults.reach("import.before")
     try:
-        storage.db.transaction(commit)
+        storage.transaction(commit)
     except Swept:
         raise WaypostError("A gc removed content that the import counted on. Import the file again.") from None
     batch.clear()
 
 
 def _insert(storage: Storage, arrival: Arrival, numbers: list[int]) -> None:
-    run, db = numbers[-1], storage.db
-    db.raise_format(arrival.format)
+    run = numbers[-1]
+    storage.raise_format(arrival.format)
     storage.catalog.add_rows(run, [(seq, seq in arrival.dropped, row) for seq, row in enumerate(arrival.rows, 1)])
-    db.execute_many(
-        "INSERT INTO anchors VALUES (?, ?, ?, ?)",
-        [(run, seq, *((numbers[at[0]], at[1]) if at else (None, None))) for seq, at in arrival.anchors.items()],
-    )
-    db.execute_many("INSERT INTO marks VALUES (?, ?, ?)", [(run, *mark) for mark in set(arrival.marks)])
+    anchors = {seq: Point(numbers[at[0]], at[1]) if at else None for seq, at in arrival.anchors.items()}
+    storage.catalog.add_anchors(run, anchors)
+    storage.catalog.add_marks(run, set(arrival.marks))

@@ -9,9 +9,11 @@ from msgspec import Struct
 from waypost._base.errors import StoreDamaged, warn
 from waypost._journal.reader import Journal, Span
 from waypost._storage import Storage
-from waypost._storage.catalog import SEQS
-from waypost._upkeep import engine
-from waypost._upkeep.roots import Reach, added_roots, all_runs, inherited, named_by
+from waypost._storage.catalog import StoredRun
+from waypost._upkeep import lock
+from waypost._upkeep.roots import Reach, added_roots, inherited_spans, named_by
+
+_NO_RUN = 0
 
 
 class RunSize(Struct, frozen=True, kw_only=True):
@@ -26,51 +28,57 @@ class RunSize(Struct, frozen=True, kw_only=True):
 
 
 def sizes(storage: Storage) -> list[RunSize]:
-    with engine.alone(storage, if_writable=True):
+    """The size of each living run, the largest first."""
+    with lock.alone(storage, if_writable=True):
         return _sizes(storage)
 
 
 def _sizes(storage: Storage) -> list[RunSize]:
-    journal, runs = Journal(storage.catalog), all_runs(storage)
-    lengths: dict[bytes, int] = dict(storage.db.query("SELECT hash, length FROM blobs"))
-    sole_user: dict[bytes, int] = {}  # by hash: the one run that needs it, or 0
+    runs = [run for run in storage.catalog.all_runs() if run.id is not None and run.head]
+    lengths = storage.maintenance.blob_lengths()
+    sole_user: dict[bytes, int] = {}  # by hash: the one run that needs it, or `_NO_RUN`
 
     def claim(hashes: set[bytes], run: int) -> None:
         for digest in hashes:
-            sole_user[digest] = 0 if digest in sole_user else run
+            sole_user[digest] = _NO_RUN if digest in sole_user else run
 
-    measured = []
-    for number, id, _, head in runs:
-        if id is None or not head:
-            continue
-        reach, journal_bytes = Reach(storage.blobs), 0
-        try:
-            for span in [Span(number, 1, head), *(s for some in inherited(journal, number).values() for s in some)]:
-                sql = "SELECT sum(length(body)) FROM journal WHERE at BETWEEN ? AND ?"
-                ends = (span.run * SEQS + span.first, span.run * SEQS + span.last)
-                journal_bytes += int(storage.db.query(sql, ends)[0][0] or 0)
-                for ref, is_tree in named_by(journal, span):
-                    reach.add(ref, is_tree)
-        except StoreDamaged:
-            warn(f"Run {id} is damaged, so its size is too low. Run `waypost verify`.")
-        claim(reach.hashes, number)
-        measured.append((number, id, head, journal_bytes, sum(lengths.get(digest, 0) for digest in reach.hashes)))
+    journal_bytes: dict[int, int] = {}
+    file_bytes: dict[int, int] = {}
+    for run in runs:
+        journal_bytes[run.number], hashes = _measure(storage, run)
+        file_bytes[run.number] = sum(lengths.get(digest, 0) for digest in hashes)
+        claim(hashes, run.number)
     reach = Reach(storage.blobs)
-    for _, ref, tree in added_roots(storage):
-        reach.add(ref, tree)
-    claim(reach.hashes, 0)
+    for _, ref, is_tree in added_roots(storage):
+        reach.add(ref, is_tree)
+    claim(reach.hashes, _NO_RUN)
     unshared: Counter[int] = Counter()
-    for digest, run in sole_user.items():
-        unshared[run] += lengths.get(digest, 0)
+    for digest, number in sole_user.items():
+        unshared[number] += lengths.get(digest, 0)
     found = [
         RunSize(
-            id=id,
-            checkpoints=head,
-            restorable=head - len(storage.catalog.dropped(number, 1, head)),
-            journal_bytes=journal_bytes,
-            file_bytes=file_bytes,
-            unshared_bytes=unshared[number],
+            id=run.id or "",
+            checkpoints=run.head,
+            restorable=run.head - len(storage.catalog.dropped(run.number, 1, run.head)),
+            journal_bytes=journal_bytes[run.number],
+            file_bytes=file_bytes[run.number],
+            unshared_bytes=unshared[run.number],
         )
-        for number, id, head, journal_bytes, file_bytes in measured
+        for run in runs
     ]
     return sorted(found, key=lambda size: -size.journal_bytes - size.file_bytes)
+
+
+def _measure(storage: Storage, run: StoredRun) -> tuple[int, set[bytes]]:
+    """The bytes of the run's records, inherited ones too, and the hashes of the blobs that they keep."""
+    journal = Journal(storage.catalog)
+    reach = Reach(storage.blobs)
+    journal_bytes = 0
+    try:
+        for span in [Span(run.number, 1, run.head), *inherited_spans(journal, run.number)]:
+            journal_bytes += storage.maintenance.journal_bytes(*span)
+            for ref, is_tree in named_by(journal, span):
+                reach.add(ref, is_tree)
+    except StoreDamaged:
+        warn(f"Run {run.id} is damaged, so its size is too low. Run `waypost verify`.")
+    return journal_bytes, reach.hashes

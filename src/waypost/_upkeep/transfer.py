@@ -16,7 +16,7 @@ from waypost._base.secrets import Secrets
 from waypost._base.text import decode_typed, listing
 from waypost._storage import Storage
 from waypost._storage.blobs import Batch
-from waypost._upkeep import archive, engine, json_checkpoint
+from waypost._upkeep import archive, json_checkpoint, lock
 from waypost._upkeep.run_import import MALFORMED, Refused, install
 
 
@@ -64,7 +64,7 @@ def import_run(
                 raise archive.too_large("is", limit)
             reader = archive.Reader(file, limit)
             id = name(reader.id)
-            with engine.alone(storage):
+            with lock.alone(storage):
                 install(storage, id, reader.read(batch), batch)
             if reader.disarmed:
                 warn(f"Switched off what could run code by itself, in {listing(reader.disarmed)}.")

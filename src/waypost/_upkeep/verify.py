@@ -14,10 +14,11 @@ from waypost._journal.reader import Journal, Span
 from waypost._journal.records import Record
 from waypost._storage import Storage
 from waypost._storage.blobs import HASH_BYTES, unpack_blob
-from waypost._storage.catalog import SEQS, Point
-from waypost._upkeep import engine
+from waypost._storage.catalog import SEQS, Point, StoredRun
+from waypost._storage.maintenance import RawRow
+from waypost._upkeep import lock
 from waypost._upkeep.deleting import ERASED
-from waypost._upkeep.roots import added_roots, all_runs, frames_of, trees_of
+from waypost._upkeep.roots import added_roots, frames_of, trees_of
 from waypost._workspace import trees
 
 
@@ -41,7 +42,8 @@ class Verdict(Struct, frozen=True, kw_only=True):
 
 
 def verify(storage: Storage) -> Verdict:
-    with engine.alone(storage, if_writable=True):
+    """Check the whole store. Runs may be at work meanwhile."""
+    with lock.alone(storage, if_writable=True):
         check = _Check(storage)
         for step in (check.database, check.packs, check.runs, check.roots):
             try:
@@ -58,12 +60,27 @@ def verify(storage: Storage) -> Verdict:
     )
 
 
+class _Walk(Struct):
+    """What the check of one run knows as it goes from checkpoint to checkpoint."""
+
+    run: StoredRun
+    anchors: dict[int, Point | None]
+    dropped: set[int]
+    marks: set[tuple[str, int]]
+    broken_by: str = ""  # why the context of the checkpoint before cannot be rebuilt
+    last_good: int | None = None
+
+
 class _Check:
     def __init__(self, storage: Storage) -> None:
-        self._storage, self._db, self._journal = storage, storage.db, Journal(storage.catalog)
+        self._storage = storage
+        self._catalog = storage.catalog
+        self._maintenance = storage.maintenance
+        self._journal = Journal(storage.catalog)
         self.damage: list[Damage] = []
         self.last_good: dict[str, int | None] = {}
-        self.run_count = self.checkpoint_count = 0
+        self.run_count = 0
+        self.checkpoint_count = 0
         self.sound: dict[bytes, int] = {}  # the blobs that have their hash, with their sizes
         self._sizes: dict[bytes, int | None] = {}
         self._faults: dict[bytes, str] = {}  # by tree: its first path that cannot be restored, or ""
@@ -71,26 +88,24 @@ class _Check:
         self._unreadable: set[Point] = set()
 
     def database(self) -> None:
-        self.damage += [Damage(problem=f"the database: {problem}") for problem in engine.check_database(self._storage)]
+        """Check the engine's own files, and that every row belongs to a run."""
+        for problem in self._maintenance.check_database():
+            self.damage.append(Damage(problem=f"the database: {problem}"))
         # One transaction, because a run and its first rows may be committed at any moment.
-        for table in self._db.transaction(self._tables_with_strays):
+        for table in self._storage.transaction(self._maintenance.tables_with_strays):
             self.damage.append(Damage(problem=f"the {table} table has rows of a run that the store does not have"))
 
-    def _tables_with_strays(self) -> list[str]:
-        runs = {"journal": f"at / {SEQS}", "anchors": "run", "marks": "run"}
-        sql = "SELECT 1 FROM {} WHERE NOT EXISTS (SELECT 1 FROM runs WHERE number = {}) LIMIT 1"
-        return [table for table, run in runs.items() if self._db.query(sql.format(table, run))]
-
     def packs(self) -> None:
+        """Read every blob, and check it against its hash."""
         self._storage.blobs.packs.forget()
         bad: dict[bytes, str] = {}
-        sql = "SELECT hash, pack, start, length FROM blobs WHERE length <> 0 ORDER BY pack, start"
-        for digest, pack, start, length in self._db.query(sql):
+        for digest, pack, start, length in self._maintenance.indexed_blobs():
             try:
                 stored = self._storage.blobs.packs.get(pack, start, length)
             except (OSError, TypeError, ValueError, OverflowError, MemoryError):  # a failing disk, or a garbled row
                 stored = None
-            if stored and (data := unpack_blob(digest, stored)) is not None:
+            data = unpack_blob(digest, stored) if stored else None
+            if data is not None:
                 self.sound[digest] = len(data)
             else:
                 bad[digest] = pack
@@ -104,84 +119,100 @@ class _Check:
             self.damage.append(Damage(problem=f"pack {pack} {problem}"))
 
     def roots(self) -> None:
+        """Check that the named roots have all their content."""
         for owner, ref, is_tree in added_roots(self._storage):
-            if self._fault_in(ref) if is_tree else self._size(ref) is None:
+            is_damaged = bool(self._fault_in(ref)) if is_tree else self._size(ref) is None
+            if is_damaged:
                 self.damage.append(Damage(problem=f"the content of {owner} is damaged or missing"))
 
     def runs(self) -> None:
-        for number, id, _, _ in all_runs(self._storage):
+        """Check every checkpoint: its record, its link to the one before, and all that it names."""
+        for run in self._catalog.all_runs():
             # What names a checkpoint is read first, so that it cannot be newer than the head.
-            sql = "SELECT seq, parent_run, parent_seq FROM anchors WHERE run = ?"
-            named = self._db.query("SELECT seq FROM marks WHERE run = ?", (number,)) + self._db.query(sql, (number,))
-            head = max([self._storage.catalog.head(number), *(row[0] for row in named if 0 < row[0] < SEQS)])
+            named = [seq for _, seq in self._catalog.marks(run.number)]
+            named += self._catalog.anchors(run.number)
+            head = max([self._catalog.head(run.number), *(seq for seq in named if 0 < seq < SEQS)])
             if head:
-                rows = self._db.query(sql, (number,))
-                self._run(number, id, head, {seq: Point(run, at) if run else None for seq, run, at in rows})
+                self._run(run._replace(head=head))
 
-    def _run(self, run: int, id: str | None, head: int, anchors: dict[int, Point | None]) -> None:
+    def _run(self, run: StoredRun) -> None:
+        walk = _Walk(
+            run,
+            anchors=self._catalog.anchors(run.number),
+            dropped=self._catalog.dropped(run.number, 1, run.head),
+            marks=set(self._catalog.marks(run.number)),
+        )
+        self._foldable[run.number] = set()
         problems: dict[str, list[int]] = {}
-        foldable = self._foldable[run] = set()
-        dropped, good, cause = self._storage.catalog.dropped(run, 1, head), None, ""
-        labels = set(self._db.query("SELECT name, seq FROM marks WHERE run = ?", (run,)))
-        for span, records in frames_of(self._journal, run, head):
-            columns = self._columns(Span(run, span.first, span.first + len(records) - 1))
+        for span, records in frames_of(self._journal, run.number, run.head):
+            rows = self._sound_rows(Span(run.number, span.first, span.first + len(records) - 1))
             for record in records:
-                seq = record.seq
-                if record.kind == ERASED:
-                    problem = self._outputs_problem(record)
-                elif cause := self._link_problem(run, record, anchors, cause):
-                    problem = cause if id else ""  # `gc` may be erasing it; if a fork needs it, that is reported
-                elif seq not in columns:
-                    foldable.add(seq)  # those after it can still be read
-                    self._unreadable.add(Point(run, seq))
-                    problem = f"the record of checkpoint {seq} fails its checksum"
-                else:
-                    foldable.add(seq)
-                    problem = self._row_problem(record, columns[seq], labels) or self._outputs_problem(record)
-                    if seq not in dropped and not (problem := problem or self._files_problem(run, record)):
-                        good = seq
-                if problem:
-                    problems.setdefault(problem, []).append(seq)
+                if problem := self._checkpoint_problem(walk, record, rows.get(record.seq)):
+                    problems.setdefault(problem, []).append(record.seq)
             if lost := range(span.first + len(records), span.last + 1):
-                cause = f"the record of checkpoint {lost[0]} fails its checksum or is missing"
-                problems.setdefault(cause, []).extend(lost[:100_000])
-        self.run_count += id is not None
-        self.checkpoint_count += head
+                walk.broken_by = f"the record of checkpoint {lost[0]} fails its checksum or is missing"
+                problems.setdefault(walk.broken_by, []).extend(lost[:100_000])
+        self.checkpoint_count += run.head
+        prefix = "a deleted run: " if run.id is None else ""
         for problem, seqs in problems.items():
-            self.damage.append(Damage(problem=problem if id else f"a deleted run: {problem}", run=id, checkpoints=seqs))
-        if problems and id:
-            self.last_good[id] = good
+            self.damage.append(Damage(problem=prefix + problem, run=run.id, checkpoints=seqs))
+        if run.id is not None:
+            self.run_count += 1
+            if problems:
+                self.last_good[run.id] = walk.last_good
 
-    def _columns(self, span: Span) -> dict[int, tuple[float, int, str]]:
-        """By SEQ, the time, turn and status of a frame's rows, if their own checksums hold. A read checks the last."""
-        base, found, crc = span.run * SEQS, {}, span.first
-        sql = "SELECT at, frame, crc, body, time, turn, status FROM journal WHERE at BETWEEN ? AND ? ORDER BY at"
-        for at, frame, stored, body, *row in self._db.query(sql, (base + span.first, base + span.last)):
-            if (crc := crc32(body, crc)) == stored and frame == span.first:
-                found[at - base] = tuple(row)
+    def _checkpoint_problem(self, walk: _Walk, record: Record, row: RawRow | None) -> str:
+        """What is wrong with one checkpoint, or "". `row` is None if it fails its own checksum."""
+        number = walk.run.number
+        if record.kind == ERASED:
+            return self._outputs_problem(record)
+        walk.broken_by = self._link_problem(number, record, walk.anchors, walk.broken_by)
+        if walk.broken_by:
+            # `gc` may be erasing a deleted run. If a fork needs this part of it, that is reported for the fork.
+            return walk.broken_by if walk.run.id else ""
+        self._foldable[number].add(record.seq)  # even without a sound row, those after it can still be read
+        if row is None:
+            self._unreadable.add(Point(number, record.seq))
+            return f"the record of checkpoint {record.seq} fails its checksum"
+        problem = self._row_problem(record, row, walk.marks) or self._outputs_problem(record)
+        if problem or record.seq in walk.dropped:
+            return problem
+        problem = self._files_problem(number, record)
+        if not problem:
+            walk.last_good = record.seq
+        return problem
+
+    def _sound_rows(self, span: Span) -> dict[int, RawRow]:
+        """By SEQ, the rows of a frame whose own checksums hold. A read checks only the last."""
+        found = {}
+        crc = span.first
+        for row in self._maintenance.raw_rows(*span):
+            crc = crc32(row.body, crc)
+            if crc == row.crc and row.frame == span.first:
+                found[row.seq] = row
         return found
 
     def _link_problem(self, run: int, record: Record, anchors: dict[int, Point | None], earlier: str) -> str:
         """Why the record's context cannot be rebuilt. `earlier` says the same of the record before it."""
-        seq, parent = record.seq, anchors.get(record.seq)
+        seq = record.seq
+        parent = anchors.get(seq)
         stands_alone = record.kind == "create" or record.keyframe is not None
         has_parent = record.kind in ("fork", "rewind") and bool(record.source)
-        if has_parent != (parent is not None) or (seq > 1 and (seq in anchors) != (stands_alone or has_parent)):
+        should_be_anchor = stands_alone or has_parent
+        if has_parent != (parent is not None) or (seq > 1 and (seq in anchors) != should_be_anchor):
             return f"the link from checkpoint {seq} to its parent is wrong or missing"
         if parent:
-            if (
-                parent < (run, seq)
-                and parent.seq in self._foldable.get(parent.run, ())
-                and parent not in self._unreadable
-            ):
+            is_readable = parent.seq in self._foldable.get(parent.run, ()) and parent not in self._unreadable
+            if parent < (run, seq) and is_readable:
                 return ""
             return f"checkpoint {seq} goes on from {record.source}, which is damaged or missing"
         if stands_alone or seq - 1 in self._foldable[run]:
             return ""
         return earlier or f"the checkpoint before {seq} is missing"
 
-    def _row_problem(self, record: Record, row: tuple[float, int, str], marks: set[tuple[str, int]]) -> str:
-        if record.progress and row != (record.time, record.progress.turn, record.progress.status):
+    def _row_problem(self, record: Record, row: RawRow, marks: set[tuple[str, int]]) -> str:
+        listed = (row.time, row.turn, row.status)
+        if record.progress and listed != (record.time, record.progress.turn, record.progress.status):
             return f"the time, turn or status listed for checkpoint {record.seq} is not that of its record"
         if record.label and (f"label:{record.label}", record.seq) not in marks:
             return f"the label {record.label!r} is missing from the index"
@@ -192,9 +223,12 @@ class _Check:
         return f"the tool output output:{lost.hex()} is damaged or missing" if lost else ""
 
     def _files_problem(self, run: int, record: Record) -> str:
-        fault = next(filter(None, map(self._fault_in, trees_of(self._journal, run, record))), "")
-        where = f"{path!r} in " if (path := fault.strip("/")) else ""
-        return fault and f"{where}the snapshot is damaged or missing"
+        for tree in trees_of(self._journal, run, record):
+            if fault := self._fault_in(tree):
+                path = fault.strip("/")
+                where = f"{path!r} in " if path else ""
+                return f"{where}the snapshot is damaged or missing"
+        return ""
 
     def _fault_in(self, tree: bytes, depth: int = 0) -> str:
         if tree not in self._faults:
@@ -211,7 +245,8 @@ class _Check:
         for entry in entries:
             if entry.kind == trees.FILE and self._size(entry.ref) != entry.size:
                 return "/" + os.fsdecode(entry.name)
-            if entry.kind == trees.FOLDER and (fault := self._fault_in(entry.ref, depth + 1)):
+            fault = self._fault_in(entry.ref, depth + 1) if entry.kind == trees.FOLDER else ""
+            if fault:
                 return "/" + os.fsdecode(entry.name) + fault
         return ""
 

@@ -1,9 +1,9 @@
-"""Runs whose workflows wait for a signal.
+"""Runs whose workflows wait for a signal, and which of them are due one. Shared stores only.
 
 Whoever settles a hold or sends a message needs only the store, not Temporal. They have to take the run's
 lease to do it, and a trigger on the lease marks the run here as due. A worker then sends the signal.
 
-A stint may be one that froze and that Temporal has given up on, so nothing that a stint does can lose a signal:
+A worker may be one that froze and that Temporal has given up on, so nothing that it does can lose a signal:
 it adds a row only while the run stands as it left it, and only whoever has sent the signal removes one.
 """
 
@@ -12,26 +12,33 @@ from __future__ import annotations
 import os
 from typing import NamedTuple
 
-from waypost._fleet.mail import Mail
 from waypost._storage import Storage
+from waypost._storage.inbox import Inbox
 
 
-class Sleeper(NamedTuple):
+class Wakeup(NamedTuple):
     run: int
     workflow: str
     nap: str  # tells this sleep from the run's next one
 
 
-class Sleepers:
+class Wakeups:
+    """The `sleepers` table."""
+
     def __init__(self, storage: Storage) -> None:
-        self._db, self._catalog, self._mail = storage.db, storage.catalog, Mail(storage)
+        self._db = storage.db
+        self._catalog = storage.catalog
+        self._inbox = Inbox(storage)
 
     def add(self, run: int, seq: int, queue: str, workflow: str) -> bool:
-        """False if the run has moved on from `seq`, or is about to, before the trigger could see it."""
+        """Have a worker of `queue` signal `workflow` once anyone has taken the run's lease.
+
+        False if the run has moved on from `seq`, or is about to, before the trigger could see it.
+        """
 
         def add() -> bool:
             free = self._db.query("SELECT 1 FROM leases WHERE run = ? AND holder IS NULL FOR UPDATE", (run,))
-            if not free or self._catalog.head(run) != seq or self._mail.is_waiting(run):
+            if not free or self._catalog.head(run) != seq or self._inbox.has_mail(run):
                 return False
             self._db.execute(
                 "INSERT INTO sleepers VALUES (?, ?, ?, ?) ON CONFLICT (run) DO UPDATE "
@@ -43,24 +50,27 @@ class Sleepers:
         return self._db.transaction(add, scope=())
 
     def is_asleep(self, run: int) -> bool:
+        """Whether the run's workflow waits, and is not due a signal."""
         return bool(self._db.query("SELECT 1 FROM sleepers WHERE run = ? AND due = 0", (run,)))
 
     def has(self, run: int) -> bool:
         """Asleep, or due and not yet woken."""
         return bool(self._db.query("SELECT 1 FROM sleepers WHERE run = ?", (run,)))
 
-    def stir(self, run: int) -> Sleeper | None:
+    def make_due(self, run: int) -> Wakeup | None:
+        """Make the run due, as the trigger does. None if its workflow does not wait."""
         rows = self._db.query("UPDATE sleepers SET due = 1 WHERE run = ? RETURNING run, workflow, nap", (run,))
-        return Sleeper(*rows[0]) if rows else None
+        return Wakeup(*rows[0]) if rows else None
 
-    def due(self, queue: str) -> list[Sleeper]:
+    def due(self, queue: str) -> list[Wakeup]:
         """Those that are due, and that nobody still holds."""
         rows = self._db.query(
             "SELECT run, workflow, nap FROM sleepers LEFT JOIN leases USING (run) "
             "WHERE queue = ? AND due = 1 AND (holder IS NULL OR expires < ?) LIMIT 500",
             (queue, self._db.now()),
         )
-        return [Sleeper(*row) for row in rows]
+        return [Wakeup(*row) for row in rows]
 
-    def remove(self, woken: Sleeper) -> None:
+    def remove(self, woken: Wakeup) -> None:
+        """Forget a wake-up whose signal has been sent."""
         self._db.execute("DELETE FROM sleepers WHERE run = ? AND nap = ?", (woken.run, woken.nap))
