@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from waypost._base.errors import (
+    ModelRefused,
     OpenCall,
     RunBusy,
     RunNotFound,
@@ -21,6 +22,7 @@ from waypost._runs.store import Store
 if TYPE_CHECKING:
     from waypost._agent.agent import Agent
     from waypost._agent.events import Event
+    from waypost._dialects.media import Media
     from waypost._effects.tools import Call, Tool, tool
     from waypost._episodes.agent import EpisodeAgent
     from waypost._episodes.collections import Baselines, Episodes
@@ -51,6 +53,8 @@ __all__ = [
     "Episodes",
     "Event",
     "Fleet",
+    "Media",
+    "ModelRefused",
     "OpenCall",
     "Policy",
     "Run",
@@ -74,6 +78,7 @@ __all__ = [
 _LAZY = {
     "_agent.agent": ["Agent"],
     "_agent.events": ["Event"],
+    "_dialects.media": ["Media"],
     "_effects.tools": ["Call", "Tool", "tool"],
     "_runs.aio": ["AsyncRun", "AsyncStore"],
     "_runs.run": ["Run"],

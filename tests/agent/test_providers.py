@@ -145,8 +145,7 @@ def test_replies_that_never_end_stop_the_run_and_lose_nothing(serve, agent):
 
 def test_an_empty_reply_is_not_sent_back(serve, agent):
     model = serve(in_turn("", "Sorry."))
-    assert agent().run("r", goal="Go.").answer == ""
-    assert agent().run("r", message="Well?").answer == "Sorry."
+    assert agent().run("r", goal="Go.").answer == "Sorry."
     assert [message for message in model.prompts[1].messages if message.get("role") == "assistant"] == []
 
 

@@ -10,23 +10,29 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack
 from waypost._agent.asking import ask
 from waypost._agent.events import Event
 from waypost._agent.file_tools import FILE_TOOLS, read_output
-from waypost._agent.models import ANTHROPIC_REPLY_TOKENS, Json, Model, Provider, reply_limit
+from waypost._agent.instructions import instructions_for
+from waypost._agent.models import ANTHROPIC_REPLY_TOKENS, Model, Provider
+from waypost._agent.output import InvalidOutput, OutputType
+from waypost._agent.repeats import check_for_repeats
 from waypost._agent.shell import shell_tool
 from waypost._base.errors import OpenCall, RunPaused, RunWaiting, UsageError, WaypostError
-from waypost._dialects import ToolCall, calls_in, read_response, text_of, user_message
+from waypost._base.text import sendable
+from waypost._dialects import DIALECTS, Json, ToolCall, text_of
+from waypost._dialects.complaints import complaint_of
+from waypost._dialects.intake import user_parts
+from waypost._dialects.prices import has_price
+from waypost._effects.decide import NEEDS_APPROVAL
 from waypost._effects.tools import AnyTool
-from waypost._journal.fold import GO_ON
-from waypost._journal.records import WAYPOST
-from waypost._runs.advance import checkpoint_if_due, settle_next
+from waypost._runs import replies
+from waypost._runs.advance import checkpoint_if_due, no_price, settle_next
 from waypost._runs.handover import check_own_loop
 from waypost._runs.lifecycle import open_session
-from waypost._runs.messages import check_message
-from waypost._runs.options import RunOptions, check_positive
+from waypost._runs.options import Budget, Content, RunOptions, check_positive
 from waypost._runs.run import Run
 from waypost._runs.sandboxed import is_episode
 from waypost._runs.session import Session
 from waypost._runs.store import Store
-from waypost._runs.toolkit import Toolkit, toolkit_for
+from waypost._runs.toolkit import Offered, Toolkit, toolkit_for
 from waypost._runs.views import RunView
 from waypost._runtimes.host import HostRuntime
 from waypost._runtimes.interface import Runtime
@@ -34,11 +40,11 @@ from waypost._runtimes.interface import Runtime
 if TYPE_CHECKING:
     from waypost._runs.aio import AsyncStore
 
-_MOST_CUTS = 5  # replies in a row that end at the token limit
+Confirm = Callable[[OpenCall], bool | str | None]
 
 
 class AgentOptions(RunOptions, total=False):
-    message: str | None
+    message: Content | None
     message_key: str | None
 
 
@@ -47,13 +53,17 @@ class Agent:
 
     Args:
         model: `PROVIDER:NAME`, where the provider is `anthropic`, `openai` or `openai-responses`.
-        tools: Yours. One with the name of a built-in tool replaces it.
+        tools: Yours. One with the name of a built-in tool replaces it. A dict is one of the provider's own
+            tools, such as its web search.
         store: A `Store` or `AsyncStore`; by default `Store()`.
-        system: The system prompt.
+        system: The system prompt. A run with a workspace has a default one, and its AGENTS.md is added to either.
+        output: A type that pydantic can validate. The answer must then fit it, and the result has it as `output`.
+        confirm: Called in place for a call that needs approval. True approves it, False or a reason denies it,
+            and None leaves it waiting.
         file_tools: Whether a run with a workspace gets the tools to read, write, edit and search it.
         shell: Whether it gets `shell`: with approval for each command (`"ask"`), without (`"allow"`), or not.
         reply_tokens: The limit on one reply.
-        model_options: More keyword arguments for the SDK's call, such as `thinking` or `temperature`.
+        model_options: More parameters of the request, such as `thinking` or `reasoning`.
         client: The SDK's sync client, if its environment variables are not enough.
         retries: How often to ask again when the provider is busy, down or breaks off.
     """
@@ -62,9 +72,11 @@ class Agent:
         self,
         model: str | Model,
         *,
-        tools: Iterable[AnyTool] = (),
+        tools: Iterable[Offered] = (),
         store: Store | AsyncStore | None = None,
         system: Any = None,
+        output: Any = None,
+        confirm: Confirm | None = None,
         file_tools: bool = True,
         shell: Literal["ask", "allow", "off"] = "ask",
         reply_tokens: int | None = None,
@@ -76,9 +88,16 @@ class Agent:
             raise UsageError(f"shell is {shell!r:.60}. Use 'ask', 'allow' or 'off'.")
         check_positive("reply_tokens", reply_tokens, whole=True)
         self._model = model if isinstance(model, Model) else Provider(str(model), client)
-        self._tools = Toolkit(list(tools)).given
-        self._given_store, self._system, self._file_tools, self._shell = store, system, file_tools, shell
-        self._reply_tokens, self._model_options, self._retries = reply_tokens, dict(model_options or {}), retries
+        self._model_options = dict(model_options or {})
+        self._toolkit = Toolkit([*tools, *(self._model_options.pop("tools", None) or ())])
+        self._output = None if output is None else OutputType(output)
+        self._confirm = confirm
+        self._given_store = store
+        self._system = system
+        self._file_tools = file_tools
+        self._shell = shell
+        self._reply_tokens = reply_tokens
+        self._retries = retries
 
     @property
     def _store(self) -> Store:
@@ -93,12 +112,18 @@ class Agent:
         """Create or resume a run, and drive it until the model has finished. The result has the `answer`.
 
         Takes the options of `Store.run`, and `message` and `message_key` for `Run.send`.
-        Raises `RunWaiting` when a person is needed, and `RunPaused` at a budget or deadline.
+        Raises `RunWaiting` when a person is needed, `RunPaused` at a budget or deadline, and `ModelRefused`.
         """
         opened: list[Run] = []
         for _ in self._events(id, options, opened.append):
             pass
-        return self._store.read(id, opened[0].seq)
+        return self._result(opened[0])
+
+    def _result(self, run: Run) -> RunView:
+        view = self._store.read(run.id, run.seq)
+        if self._output:
+            view._parse_output = self._output.parse
+        return view
 
     def stream(self, id: str, **options: Unpack[AgentOptions]) -> Iterator[Event]:
         """As `run`, event by event. Waiting and pausing are events here, not exceptions."""
@@ -113,7 +138,7 @@ class Agent:
         async with contextlib.aclosing(from_thread(lambda hook: self._events(id, options, hook), opened)) as events:
             async for _ in events:
                 pass
-        return await off_loop(lambda: self._store.read(id, opened[0].seq))
+        return await off_loop(lambda: self._result(opened[0]))
 
     def astream(self, id: str, **options: Unpack[AgentOptions]) -> AsyncIterator[Event]:
         """As `stream`, for `async for`."""
@@ -125,22 +150,59 @@ class Agent:
         options: Any = {name: value for name, value in given.items() if value is not None}
         message, key = options.pop("message", None), options.pop("message_key", None)
         if message is not None:
-            check_message(message)
+            user_parts(message, "message", self._model.dialect)
+        self._check_priced(options.get("budget"))
         options = {"system": self._system} | options | {"dialect": self._model.dialect}
         options["versions"] = {**options.get("versions", {}), "model": self._model.name}
         with self._open(id, options) as run:
             on_open(run)
-            run._session.drive_with(self._model.name)
+            run._session.drive_with(self._model.name, self._base_url)
             if message is not None:
                 run.send(message, key)
             if not run._fold.messages:
                 raise UsageError(f"Run {id} has nothing to do. Give it a goal or a message.")
             yield Event("start", id, run.turn)
+            yield from self._instruct(run)
             with self._runtime(run) as runtime:
                 if runtime and self._shell == "ask" and run.answer is None:
                     yield Event("notice", "Each shell command will wait for approval, unless the shell is allowed.")
                 yield from self._loop(run, self._tools_for(run, runtime))
         yield Event("done", run.answer or "", run.turn)
+
+    @property
+    def _base_url(self) -> str | None:
+        return getattr(self._model, "base_url", None)
+
+    def _check_priced(self, budget: Budget | None) -> None:
+        name = self._model.name.partition(":")[2]
+        if isinstance(budget, Budget) and budget.cost and not has_price(name, self._base_url):
+            raise no_price(self._model.name)
+
+    def _instruct(self, run: Run) -> Iterator[Event]:
+        """AGENTS.md is read once for each opening, so that the provider's cache of the prompt holds."""
+        session = run._session
+        if session.fold.progress.ending == "cut" and run.answer is not None:  # as format 1 recorded a cut reply
+            replies.note_setback(session, "cut", "the reply reached its token limit")
+        self._judge_answer(run)
+        if run.answer is not None and not self._output:
+            return
+        schema = self._output.schema if self._output else None
+        text, notice = instructions_for(
+            has_system=run.system is not None, workspace=run.workspace, output_schema=schema
+        )
+        session.stage_setup(instructions=sendable(session.secrets.hide(text)), typed_answer=self._output is not None)
+        if notice:
+            yield Event("notice", notice)
+
+    def _judge_answer(self, run: Run) -> None:
+        if self._output is None or (answer := run.answer) is None:
+            return
+        try:
+            self._output.parse(answer)
+        except InvalidOutput as problem:
+            replies.note_setback(run._session, "invalid", str(problem))
+        else:
+            replies.clear_setback(run._session)
 
     def _open(self, id: str, options: RunOptions) -> contextlib.AbstractContextManager[Run]:
         def refuse_others(session: Session) -> None:
@@ -155,67 +217,102 @@ class Agent:
 
     @contextlib.contextmanager
     def _runtime(self, run: Run) -> Iterator[Runtime | None]:
-        if run.workspace is None or self._shell == "off" or any(tool.name == "shell" for tool in self._tools):
+        if run.workspace is None or self._shell == "off" or "shell" in self._toolkit.by_name:
             yield None
             return
         session = run._session
         with contextlib.closing(HostRuntime(run.workspace, session.owner_tag, session.storage.secrets)) as runtime:
             yield runtime
 
-    def _tools_for(self, run: Run, runtime: Runtime | None) -> list[AnyTool]:
+    def _tools_for(self, run: Run, runtime: Runtime | None) -> list[Offered]:
         built_in: list[AnyTool] = self._file_tools_for(run) if self._file_tools else []
         if runtime:
             built_in.append(shell_tool(runtime, approve=self._shell == "ask"))
         built_in += [read_output, *run.working.tools]
-        taken = {tool.name for tool in self._tools}
-        return [*self._tools, *(tool for tool in built_in if tool.name not in taken)]
+        return [*self._toolkit.given, *(tool for tool in built_in if tool.name not in self._toolkit.by_name)]
 
-    def _loop(self, run: Run, tools: list[AnyTool]) -> Iterator[Event]:
-        session, cuts, context = run._session, 0, run._fold.progress.context
+    def _loop(self, run: Run, tools: list[Offered]) -> Iterator[Event]:
+        context = run._fold.progress.context
         while True:
-            yield from _settle_calls(run, tools)
-            if session.fold.progress.ending == "cut" and run.answer is not None:
-                if (cuts := cuts + 1) > _MOST_CUTS:
-                    _save(run)
-                    raise _cut_too_often(self._model)
-                session.stage([user_message(GO_ON)], WAYPOST)
-            elif session.fold.progress.ending != "cut":
-                cuts = 0
+            yield from self._settle_calls(run, tools)
             if not run.advance(tools):
                 return
-            if context != (context := session.fold.progress.context):
-                yield Event(
-                    "handover", f"handover {context}: the context was archived, and a fresh one begins", run.turn
-                )
+            if run._fold.progress.context != context:
+                context = run._fold.progress.context
+                yield Event("handover", _handed_over(run), run.turn)
+            yield from self._take_turn(run, tools)
+
+    def _settle_calls(self, run: Run, tools: list[Offered]) -> Iterator[Event]:
+        if not run._session.open:
+            return
+        while run._session.open:
             try:
-                response = yield from self._reply(run, run.request(tools))
-            except WaypostError as error:
-                if not run.overflowed(error):
-                    _save(run)
+                yield from _settle_calls(run, tools)
+            except RunWaiting as waiting:
+                if not self._ask_for_approval(run, waiting):
                     raise
-                continue
-            run.append(response)
-            said = "".join(map(text_of, session.fold.messages[session.fold.progress.reply_at :]))
-            yield from _after_staging(run, Event("reply", said, run.turn))
+        run._uninterrupted(check_for_repeats, run._session)
 
-    def _reply(self, run: Run, request: Json) -> Generator[Event, None, Json]:
-        """A reply that was cut off before it said anything is no use: its reasoning is not even signed."""
+    def _ask_for_approval(self, run: Run, waiting: RunWaiting) -> bool:
+        """False if the run is to go on waiting."""
+        holds = waiting.holds
+        if self._confirm is None or waiting.run != run.id or not holds:
+            return False
+        toolkit = run._session.toolkit
+        if not all(hold.status == NEEDS_APPROVAL and toolkit and hold.tool in toolkit.by_name for hold in holds):
+            return False
+        for hold in holds:
+            verdict = self._confirm(hold)
+            if verdict is None:
+                return False
+            if verdict is True:
+                run.approve(hold.id)
+            else:
+                run.deny(hold.id, reason=verdict if isinstance(verdict, str) else "")
+        return True
+
+    def _take_turn(self, run: Run, tools: list[Offered]) -> Iterator[Event]:
+        request = run.request(tools) | self._model_options | self._reply_limit(run)
+        try:
+            response = yield from ask(run, self._model, request, self._retries)
+        except WaypostError as error:
+            if run.overflowed(error):
+                return
+            _save(run)
+            if complaint_of(error) and run._fold.progress.context:
+                raise _with_way_out(run, error) from error
+            raise
+        turn = run.turn
+        run.append(response)
+        if run.turn == turn:
+            yield from _after_staging(run, Event("discard", replies.last_setback(run._session), turn + 1))
+            return
+        self._judge_answer(run)
+        said = "".join(map(text_of, run._fold.messages[run._fold.progress.reply_at :]))
+        yield from _after_staging(run, Event("reply", said, run.turn))
+
+    def _reply_limit(self, run: Run) -> Json:
+        """A model that has spent all its tokens on reasoning gets twice as many."""
+        parameter = DIALECTS[self._model.dialect].reply_limit_parameter
         tokens = self._reply_tokens
-        for _ in range(3):
-            limit = reply_limit(self._model.dialect, tokens) if tokens else {}
-            response = yield from ask(run, self._model, request | self._model_options | limit, self._retries)
-            reply = read_response(response)
-            if not reply or reply.ending != "cut" or any(text_of(m) or calls_in(m) for m in reply.messages):
-                return response
-            run._fold.progress.input_tokens += reply.input_tokens
-            run._fold.progress.output_tokens += reply.output_tokens
-            tokens = 2 * (tokens or ANTHROPIC_REPLY_TOKENS)
-            yield Event("discard", "the reply reached its token limit before it said anything", run.turn + 1)
-        raise _cut_too_often(self._model)
+        progress = run._fold.progress
+        if progress.setback == "cut_silent" and progress.setbacks:
+            tokens = (tokens or self._model_options.get(parameter) or ANTHROPIC_REPLY_TOKENS) * 2**progress.setbacks
+        return {parameter: tokens} if tokens else {}
 
 
-def _cut_too_often(model: Model) -> WaypostError:
-    return WaypostError(f"The replies of {model.name} keep reaching the token limit. Resume with more reply tokens.")
+def _handed_over(run: Run) -> str:
+    said = f"handover {run._fold.progress.context}: the context was archived, and a fresh one begins"
+    last = run._fold.last
+    return f"{said} ({last.reason})" if last.kind == "handover" else said
+
+
+def _with_way_out(run: Run, error: WaypostError) -> WaypostError:
+    return WaypostError(
+        f"{error} A handover has not cured this, so look at the goal, the rules, the system prompt, the tools and "
+        f"the model's options. `waypost handover {run.id}` starts another fresh context, and a rewind to before "
+        "the handover brings the old one back."
+    )
 
 
 def _save(run: Run) -> None:
@@ -229,7 +326,7 @@ def _after_staging(run: Run, event: Event) -> Iterator[Event]:
     yield event
 
 
-def _settle_calls(run: Run, tools: list[AnyTool]) -> Iterator[Event]:
+def _settle_calls(run: Run, tools: list[Offered]) -> Iterator[Event]:
     session = run._session
     heard: list[tuple[ToolCall, str, bool]] = []
     session.listener = lambda *result: heard.append(result)

@@ -10,9 +10,8 @@ from typing import Any, Protocol, runtime_checkable
 
 from waypost._base.errors import UsageError, WaypostError, describe
 from waypost._base.secrets import SHORTEST_PROVIDER_KEY, Secrets
-from waypost._dialects import DIALECTS
+from waypost._dialects import DIALECTS, plain
 from waypost._dialects.complaints import RequestRefused, complaint_of
-from waypost._runs.messages import plain
 
 Json = dict[str, Any]
 ANTHROPIC_REPLY_TOKENS = 16384  # its API has no default

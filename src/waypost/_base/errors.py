@@ -36,6 +36,10 @@ class RunPaused(WaypostError):
     """A budget, a deadline or `Run.pause` stopped the run. Its progress is saved."""
 
 
+class ModelRefused(WaypostError):
+    """The model declined, or its provider filtered the reply. None of its calls ran, and the run can be resumed."""
+
+
 class ToolFailed(WaypostError):
     """Raise this in a tool that knows that its action did not happen. The model gets the message."""
 

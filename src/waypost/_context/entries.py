@@ -13,6 +13,7 @@ from typing import Any
 from msgspec import Struct
 
 from waypost._dialects import ToolCall, calls_in, is_error, results_in, text_of
+from waypost._dialects.media import pointer
 from waypost._journal.records import MODEL, USER, WAYPOST, Record
 
 HANDOVER_TOOL, RECALL_TOOL, ASK_TOOL, WORKING_TOOL = (
@@ -62,9 +63,10 @@ class Reader:
             self._asked = self._replied = False
         if record.progress:
             self._turn = record.progress.turn
-        for message, origin in zip(record.messages, record.origins, strict=True):
+        for at, (message, origin) in enumerate(zip(record.messages, record.origins, strict=True)):
             self.count += 1
             text = text_of(message)
+            pointers = [pointer(media.media_type, media.ref) for media in record.media if media.message == at]
             if origin == MODEL:
                 calls, self._replied = calls_in(message), True
                 self._calls = [*self._calls, *calls] if self._in_reply else calls
@@ -79,15 +81,22 @@ class Reader:
             elif is_system(message) and not self._replied:
                 yield Entry(self.count, self._turn, "system", text)
             else:
-                yield from self._results(message)
+                if origin == USER:
+                    text = _with_pointers(text, pointers)
+                yield from self._results(message, [] if origin == USER else pointers)
                 if text or origin == USER:
                     yield Entry(self.count, self._turn, "user", text or "(a message without text)")
             self._in_reply = origin == MODEL
 
-    def _results(self, message: Any) -> Iterable[Entry]:
+    def _results(self, message: Any, pointers: list[str]) -> Iterable[Entry]:
         for provider_id, text in results_in(message):
             call = next((call for call in self._calls if call.provider_id == provider_id), None)
             if call:
                 self._calls.remove(call)
             if not (call and call.tool in BOOKKEEPING):
-                yield Entry(self.count, self._turn, "result", text, call, is_error(message, provider_id))
+                failed = is_error(message, provider_id)
+                yield Entry(self.count, self._turn, "result", _with_pointers(text, pointers), call, failed)
+
+
+def _with_pointers(text: str, pointers: list[str]) -> str:
+    return "\n".join(filter(None, [text, *pointers]))

@@ -5,7 +5,11 @@ from __future__ import annotations
 from functools import cache
 from typing import Any
 
+from waypost._dialects import calls_in, results_in, text_of
+from waypost._dialects.blocks import dicts_in, kind_of
+
 DEFAULT_WINDOW = 128_000
+_SMALLEST_SERVER_WINDOW = 1500  # a little under what is left of 2,048 once whole messages are dropped
 _MEDIA = ("image", "image_url", "input_image", "document", "input_file", "file", "input_audio")
 _MEDIA_TOKENS = 1600  # media is billed by what it shows, not by the length of its base64
 
@@ -17,6 +21,35 @@ def estimate(value: Any) -> int:
     if isinstance(value, dict):
         return _MEDIA_TOKENS if value.get("type") in _MEDIA else 2 * len(value) + sum(map(estimate, value.values()))
     return sum(map(estimate, value)) if isinstance(value, list | tuple) else 1
+
+
+def is_truncated(messages: list[Any], added_from: int, counted_before: int, counted_now: int) -> bool:
+    """Whether a server has dropped part of the prompt without saying so, as Ollama does when its window is full.
+
+    Its count then stops growing with the messages that are added, and falls short of the whole. Neither is proof
+    alone: providers leave old reasoning out of the count, and some text takes few tokens.
+    """
+    if not (counted_before and counted_now) or max(counted_before, counted_now) < _SMALLEST_SERVER_WINDOW:
+        return False
+    added_words = sum(len(text.split()) for text in _visible_texts(messages[added_from:]))
+    if counted_now - counted_before > added_words / 2:
+        return False
+    if any(map(_is_compaction, messages)):  # the provider was asked to shorten the prompt
+        return False
+    return counted_now < 0.8 * estimate(_visible_texts(messages))
+
+
+def _is_compaction(message: Any) -> bool:
+    return any(kind_of(block) == "compaction" for block in [message, *dicts_in(message.get("content"))])
+
+
+def _visible_texts(messages: list[Any]) -> list[str]:
+    texts = []
+    for message in messages:
+        texts.append(text_of(message))
+        texts += [text for _, text in results_in(message)]
+        texts += [str(call.args) for call in calls_in(message)]
+    return texts
 
 
 @cache

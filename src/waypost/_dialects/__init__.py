@@ -1,21 +1,42 @@
-"""The providers' message forms. Reading tells the forms apart by shape, and takes any dict without failing."""
+"""The providers' message forms: one class for each, behind the `Dialect` protocol."""
 
+from waypost._dialects.anthropic import AnthropicMessages
+from waypost._dialects.base import DIALECTS, Dialect, Prompt, Reply, Schema, ToolCall, register
+from waypost._dialects.blocks import Json
+from waypost._dialects.intake import plain
+from waypost._dialects.openai_chat import OpenAIChat
+from waypost._dialects.openai_responses import OpenAIResponses
 from waypost._dialects.reading import (
-    Reply,
-    ToolCall,
     answered,
     calls_in,
     dialect_of,
     is_error,
     is_from_model,
+    join_results,
     read_response,
     results_in,
     text_of,
 )
-from waypost._dialects.writing import DIALECTS, Schema, join_results, request, result_message, user_message
+
+register(OpenAIChat())
+register(AnthropicMessages())
+register(OpenAIResponses())
+
+
+def user_message(text: str) -> Json:
+    """Every dialect takes plain text in this form."""
+    return {"role": "user", "content": text}
+
+
+def result_message(call: ToolCall, text: str, *, failed: bool = False) -> Json:
+    return DIALECTS[call.dialect].result_message(call, text, failed=failed)
+
 
 __all__ = [
     "DIALECTS",
+    "Dialect",
+    "Json",
+    "Prompt",
     "Reply",
     "Schema",
     "ToolCall",
@@ -25,8 +46,8 @@ __all__ = [
     "is_error",
     "is_from_model",
     "join_results",
+    "plain",
     "read_response",
-    "request",
     "result_message",
     "results_in",
     "text_of",

@@ -57,26 +57,20 @@ def contexts(view: RunView) -> list[dict[str, Any]]:
     journal, fold, found = Journal(view._storage.catalog), Fold(), []
     schemas: list[Any] = []
     sent_with: tuple[Any, ...] | None = None  # dialect, system prompt and schemas, if a reply awaits its entry
-    reply_at = foreign = 0
+    reply_at = foreign = reasoning_from = 0
 
     def close() -> None:
         nonlocal sent_with
         if sent_with is None:
             return
         (dialect, system, tools), sent_with = sent_with, None
-        request = _dialects.request(dialect, fold.messages[:reply_at], system, [_dialects.Schema(*t) for t in tools])
-        places = {id(message): at for at, message in enumerate(fold.messages)}
-        origins, before, at = [], 0, -1
-        for message in request["input" if "input" in request else "messages"]:
-            if id(message) in places:
-                at = places[id(message)]
-                origins.append(ORIGINS[fold.origins[at]])
-            elif origins or message.get("role") != "system":  # a reply whose broken call was mended for sending
-                at = fold.origins.index(MODEL, at + 1)
-                origins.append(ORIGINS[MODEL])
-            else:
-                origins.append("system")
-            before += bool(foreign) and at < foreign
+        speaker = _dialects.DIALECTS[dialect]
+        sent = speaker.sendable(fold.messages[:reply_at], reasoning_from)
+        offered = [speaker.tool(_dialects.Schema(*schema)) for schema in tools]
+        request = speaker.request(_dialects.Prompt(messages=[m for _, m in sent], system=system, tools=offered))
+        added = len(request.get("messages", sent)) - len(sent)  # the system prompt, where that is a message
+        origins = ["system"] * added + [ORIGINS[fold.origins[at]] for at, _ in sent]
+        before = added + sum(at < foreign for at, _ in sent) if foreign else 0
         end = next((at for at in range(reply_at, len(fold.origins)) if fold.origins[at] != MODEL), len(fold.origins))
         found.append(
             {"request": request, "reply": fold.messages[reply_at:end], "origins": origins, "inherited": before}
@@ -87,14 +81,15 @@ def contexts(view: RunView) -> list[dict[str, Any]]:
             if record.keyframe:
                 close()
                 foreign = 0
-            fold.apply([record])
+            fold.apply([journal.with_media(record)])
             schemas = next((n.detail["schemas"] for n in reversed(record.notes) if n.kind == _TOOLS), schemas)
             if span.run != view._run.number:
                 foreign = len(fold.messages)
             elif MODEL in record.origins:
-                if sent_with != (now := (fold.setup.dialect or "openai", fold.setup.system, schemas)):
+                if sent_with != (now := (fold.setup.dialect or "openai", fold.setup.whole_system(), schemas)):
                     close()
                 sent_with, reply_at = now, fold.progress.reply_at
+                reasoning_from = fold.progress.reasoning_from
     close()
     return found
 

@@ -12,7 +12,6 @@ from typing import Any
 from waypost._base.codec import Decoder, encode
 from waypost._base.errors import UsageError
 from waypost._base.values import freeze
-from waypost._runs.messages import check_message
 from waypost._storage.inbox import Inbox
 
 _MOST_BYTES = 64 << 20
@@ -24,7 +23,8 @@ def encode_message(text: str, key: str | None) -> bytes:
 
     It is checked now, since one that cannot be delivered would fail its run.
     """
-    check_message(text)
+    if not isinstance(text, str) or not text.strip():
+        raise UsageError("The message is empty, or is not text. Say something.")
     body = encode([text, os.urandom(16).hex() if key is None else freeze(key, "key")])
     if len(body) > _MOST_BYTES:
         raise UsageError(f"The message is over the limit of {_MOST_BYTES >> 20} MB. Put the bulk in a file.")

@@ -44,7 +44,9 @@ def export_transcript(store: Store, id: str, *, format: str, at: int | str | Non
     if format not in FORMATS:
         raise UsageError(f"There is no transcript format {format!r:.60}. Use one of {', '.join(FORMATS)}.")
     view = store.read(id, at)
-    transcripts = _transcripts(store._journal.history(view._point), per_context=format == "chat")
+    transcripts = _transcripts(
+        map(store._journal.with_media, store._journal.history(view._point)), per_context=format == "chat"
+    )
     if format == "chat":
         return "".join(json.dumps(chat.write(transcript), default=repr) + "\n" for transcript in transcripts)
     progress = view._fold.progress

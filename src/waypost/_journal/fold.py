@@ -114,6 +114,8 @@ class Fold:
     def model_is_next(self) -> bool:
         """Given that no call is open. A notice alone does not wake a finished run."""
         progress = self.progress
+        if progress.setback:
+            return True
         if (
             self.origins
             and (self.origins[-1] != MODEL or progress.ending == "pause" or progress.asks)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from waypost._base.errors import RunNotFound, StoreDamaged, UsageError
 from waypost._journal.fold import Fold
 from waypost._journal.frames import unpack
+from waypost._journal.media import with_media
 from waypost._journal.records import Record
 from waypost._storage.catalog import SEQS, Catalog, Point, RunRow
 
@@ -58,6 +59,10 @@ class Journal:
     def records(self, span: Span) -> Iterator[Record]:
         return chain.from_iterable(self.frames(span))
 
+    def with_media(self, record: Record) -> Record:
+        """The record with the images and PDFs in its messages. Only a fold has them unasked."""
+        return with_media(record, self.catalog.blobs.read)
+
     def record(self, point: Point) -> Record:
         (record,) = self.records(Span(point.run, point.seq, point.seq))
         return record
@@ -94,7 +99,7 @@ class Journal:
             for number, records in enumerate(self.frames(span)):
                 if number == 0 and not fold.last.seq and not (records[0].keyframe or records[0].kind == "create"):
                     raise StoreDamaged(f"The start of {self.catalog.name(span.run)} is missing. Run `waypost verify`.")
-                fold.apply(records)
+                fold.apply([self.with_media(record) if record.media else record for record in records])
         return fold
 
     def locate(self, run: RunRow, at: int | str | None) -> Point:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -24,6 +24,9 @@ NEW = "new"  # not begun
 RUNNING = "running"  # its intent is committed
 INTERRUPTED = "interrupted"  # it stopped with no outcome, and its class may recover it
 UNSURE = "unsure"  # it has no outcome, and only a person may have it run again
+
+# Why the last reply does not count as the model's turn.
+Setback = Literal["", "refused", "broken", "empty", "cut", "cut_silent", "truncated", "unrunnable", "invalid"]
 
 
 class Stored(Struct, array_like=True, omit_defaults=True, gc=False):
@@ -54,6 +57,17 @@ class Pending(Stored):
         return self.id.endswith(".0")
 
 
+class Attachment(Stored):
+    """An image or a PDF of a message that is still in the inbox."""
+
+    ref: bytes
+    media_type: str
+    name: str = ""
+
+
+StoredPart = str | Attachment | dict[str, Any]
+
+
 class Progress(Stored):
     """Where the run stands. It is small, so every record has all of it."""
 
@@ -78,6 +92,27 @@ class Progress(Stored):
     asked_turn: int = 0  # and when last
     worked: float = 0.0  # when an owner last carried the run on
     answer: str | None = None  # of a run that was finished when it was handed over
+    cost: float = 0.0  # US dollars, for the replies that had a price
+    unpriced: bool = False  # some reply had none
+    prompt_tokens: int = 0  # the provider's count for the last request of this context
+    prefix: bytes = b""  # a hash of the system prompt and the tools that the last reply was made under
+    reasoning_from: int = 0  # the reasoning of earlier messages is bound to another prefix
+    setback: Setback = ""
+    setbacks: int = 0  # how many in a row
+    container: str = ""  # the provider's, if the next request must name it
+    inbox_parts: tuple[tuple[str, list[StoredPart]], ...] = ()  # by their text, the inbox's messages that have media
+
+    @property
+    def known_cost(self) -> float | None:
+        """None unless every reply had a price."""
+        return None if self.unpriced or not self.cost else round(self.cost, 9)
+
+    def keep_spending_of(self, later: Progress) -> None:
+        """Going back refunds nothing."""
+        self.input_tokens = later.input_tokens
+        self.output_tokens = later.output_tokens
+        self.cost = later.cost
+        self.unpriced = later.unpriced
 
 
 class Setup(Stored):
@@ -94,6 +129,16 @@ class Setup(Stored):
     versions: dict[str, str] = {}  # format, model, tools, policy, and whatever a feature adds
     options: dict[str, Any] = {}  # plain data that a feature records, under its own name
     metadata: dict[str, Any] = {}  # the user's
+    cost_budget: float | None = None
+    instructions: str = ""  # what an `Agent` adds to the system prompt
+    typed_answer: bool = False  # the answer is JSON, for `Agent(output=...)`
+
+    def whole_system(self) -> Any:
+        if not self.instructions:
+            return self.system
+        if isinstance(self.system, list):
+            return [*self.system, {"type": "text", "text": self.instructions}]
+        return f"{self.system}\n\n{self.instructions}" if self.system else self.instructions
 
 
 class Owner(Stored):
@@ -148,6 +193,16 @@ class Keyframe(Stored):
     carried: dict[str, Any]
 
 
+class StoredMedia(Stored):
+    """Base64 that was taken out of one of a record's messages. Only format 2 has these."""
+
+    message: int
+    path: list[str | int]  # from that message to the string
+    prefix: str  # what stood before the base64, as in a data URL
+    media_type: str
+    ref: bytes  # of the decoded bytes; `Record.blobs` has it too
+
+
 class Record(Stored):
     seq: int
     kind: str
@@ -158,7 +213,7 @@ class Record(Stored):
     effects: list[Effect] = []
     edits: list[Edit] = []
     notes: list[Note] = []
-    blobs: tuple[bytes, ...] = ()  # refs of whole tool outputs
+    blobs: tuple[bytes, ...] = ()  # refs of whole tool outputs, images and PDFs
     told: tuple[str, ...] = ()  # keys of other branches' effects that the model has now heard of,
     accounted: tuple[str, ...] = ()  # and of those that this branch now counts as its own
     label: str = ""
@@ -169,6 +224,7 @@ class Record(Stored):
     trace: str = ""
     source: str = ""  # RUN@SEQ that a fork or rewind goes on from, as it was named then
     keyframe: Keyframe | None = None
+    media: tuple[StoredMedia, ...] = ()
 
 
 def roots(record: Record) -> tuple[list[bytes], list[bytes]]:

@@ -19,11 +19,11 @@ from waypost._effects.decide import IN_DOUBT, QUESTION
 from waypost._effects.results import as_data
 from waypost._effects.tools import OUTSIDE, AnyTool, Tool
 from waypost._journal.records import USER, Note, Pending
-from waypost._runs import handover, stale
+from waypost._runs import handover, setbacks, stale
 from waypost._runs.messages import mark_for
 from waypost._runs.session import Session
 from waypost._runs.settle import Job, Steps, settle, stage_outcome, waiting
-from waypost._runs.toolkit import Toolkit, toolkit_for
+from waypost._runs.toolkit import Offered, Toolkit, toolkit_for
 
 _OVERLAP = 16
 _TOLD_IN_FULL = 30
@@ -31,7 +31,7 @@ _FORGOTTEN = ", and the program has not performed it again"
 _CUT_OFF = "The reply was cut off before this call was complete, so it was not run. Make it again, smaller if you can."
 
 
-def advance(session: Session, tools: Iterable[AnyTool]) -> Steps[bool]:
+def advance(session: Session, tools: Iterable[Offered]) -> Steps[bool]:
     session.check_open()
     toolkit, seq = toolkit_for(session, tools), session.seq
     while session.open:
@@ -39,6 +39,8 @@ def advance(session: Session, tools: Iterable[AnyTool]) -> Steps[bool]:
     fold = session.fold
     if speaks := fold.model_is_next():
         session.pause_if_stopping()
+        if fold.progress.setback:
+            setbacks.recover(session)
         _check_budget(session)
         if believes := _has_beliefs(session):
             yield from stale.check(session)
@@ -144,6 +146,8 @@ def _job(session: Session, toolkit: Toolkit, call: ToolCall) -> Job:
     tool, problem = toolkit.by_name.get(call.tool), ""
     if session.fold.progress.ending == "cut" and call is session.open[-1]:
         problem = _CUT_OFF
+    elif session.fold.progress.setback == "refused":
+        problem = "The reply was a refusal, so its calls were not run."
     elif tool is None:
         problem = f"There is no tool {call.tool!r}. The tools are: {listing(list(toolkit.by_name), 100) or 'none'}"
     job = Job(session, call, tool, problem)
@@ -201,6 +205,18 @@ def _check_budget(session: Session) -> None:
         session.pause(f"it has used its budget of {setup.turn_budget} turns", "Resume it with a larger one")
     if setup.token_budget and progress.input_tokens + progress.output_tokens >= setup.token_budget:
         session.pause(f"it has used its budget of {setup.token_budget} tokens", "Resume it with a larger one")
+    if setup.cost_budget:
+        session.price_replies()
+        if session.unpriced_model is not None:
+            session.commit("step")
+            raise no_price(session.unpriced_model)
+        if progress.cost >= setup.cost_budget:
+            session.pause(f"it has used its budget of ${setup.cost_budget:g}", "Resume it with a larger one")
+
+
+def no_price(model: str) -> UsageError:
+    what = f"There is no known price for the replies of {model}" if model else "A reply came without its usage"
+    return UsageError(f"{what}, so a cost budget cannot be kept. Limit the tokens instead.")
 
 
 def _tell_of_other_branches(session: Session) -> None:

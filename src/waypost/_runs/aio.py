@@ -25,6 +25,7 @@ from waypost._runs.options import POLL_SECONDS, Assumption, Path, RunOptions, ch
 from waypost._runs.run import Owned, Run
 from waypost._runs.settle import Steps
 from waypost._runs.store import Store
+from waypost._runs.toolkit import Offered
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -111,7 +112,7 @@ class AsyncRun(Owned):
     async def close(self) -> None:
         await self.__aexit__(None, None, None)
 
-    async def advance(self, tools: Iterable[AnyTool] = ()) -> bool:
+    async def advance(self, tools: Iterable[Offered] = ()) -> bool:
         """As `Run.advance`. If it is cancelled, a running effect first records its outcome."""
         return await self._drive(advance(self._session, tools))
 

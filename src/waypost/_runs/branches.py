@@ -101,6 +101,7 @@ def rewind(session: Session, to: int | str, *, force: bool, only: Only) -> int:
             )
     else:
         progress = target.progress = replace(branched(target.progress), background=now.background)
+        progress.keep_spending_of(now)
         target.folder, target.trace, owner = session.fold.folder, session.fold.trace, session.staged.owner
         session.load(target)
         staged = session.staged

@@ -11,8 +11,10 @@ from typing_extensions import TypedDict
 from waypost._base.errors import ToolFailed
 from waypost._context.facts import find_evidence, gather
 from waypost._context.recall import documents, search
+from waypost._dialects.media import Media
 from waypost._effects.tools import Call, tool
 from waypost._journal.records import Note
+from waypost._runs.content import stored_media
 from waypost._runs.session import Session
 from waypost._runs.working import WorkingState
 
@@ -53,8 +55,9 @@ def compile_state_handover(
 
 
 @tool(effect="read")
-def recall(call: Call, query: str = "", kind: str | None = None, page: int = 1) -> str:
-    """Search everything in this task's history, archived contexts too. The query '#N' gives message N in full.
+def recall(call: Call, query: str = "", kind: str | None = None, page: int = 1) -> str | Media:
+    """Search everything in this task's history, archived contexts too. The query '#N' gives message N in full,
+    and 'output:...' a stored image or PDF.
 
     Args:
         kind: Only user, model, result, effect, decision, milestone or file; with no query, lists them.
@@ -62,6 +65,8 @@ def recall(call: Call, query: str = "", kind: str | None = None, page: int = 1) 
     session: Session = call._session
     size = _PAGE_HITS if query.strip() else _PAGE_LISTED
     with session.lock:
+        if media := stored_media(session, query):
+            return media
         found = documents(session.records(whole=True), session.batch)
         hits = search(found, query, kind=kind, limit=size, skip=size * max(page - 1, 0))
     return (

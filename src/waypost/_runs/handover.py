@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from waypost._base import faults
 from waypost._base.codec import encode
-from waypost._base.errors import UsageError, WaypostError
+from waypost._base.errors import UsageError, WaypostError, describe
 from waypost._base.machine import private_opener
 from waypost._base.text import sendable
 from waypost._base.values import freeze
@@ -45,7 +45,7 @@ def context_tokens(session: Session) -> int:
     """The provider's last count, plus an estimate for what has been added since."""
     fold, progress = session.fold, session.fold.progress
     if not progress.context_tokens:
-        progress.context_tokens = estimate([fold.setup.system, session.toolkit and session.toolkit.schemas])
+        progress.context_tokens = estimate([fold.setup.whole_system(), session.toolkit and session.toolkit.schemas])
     progress.context_tokens += estimate(fold.messages[progress.measured :])
     progress.measured = len(fold.messages)
     return progress.context_tokens
@@ -132,7 +132,7 @@ def _ask(session: Session) -> None:
 def _check_goal_fits(session: Session, limit: int | None) -> None:
     setup = session.fold.setup
     rules = [note.text for note in session.facts.all("rule")]
-    needed = estimate([setup.goal, setup.system, rules, session.toolkit and session.toolkit.schemas])
+    needed = estimate([setup.goal, setup.whole_system(), rules, session.toolkit and session.toolkit.schemas])
     if limit and needed >= FULL * limit:
         raise WaypostError(
             f"The goal, rules, system prompt and tools of run {session.run.id} take about {needed} tokens, and the "
@@ -140,22 +140,57 @@ def _check_goal_fits(session: Session, limit: int | None) -> None:
         )
 
 
+def hand_over_if_goal_fits(session: Session, reason: str) -> None:
+    _check_goal_fits(session, window(session))
+    hand_over(session, reason)
+
+
+def learn_window(session: Session, tokens: int) -> None:
+    session.stage_note(Note("window", "", {"tokens": tokens, "source": _window_source(session)}))
+
+
 def overflowed(session: Session, error: BaseException) -> bool:
-    """Learn the real window from a provider's refusal, and hand over from the journal alone."""
+    """Mend the context that a provider has refused, if a refusal of that kind can be mended."""
     complaint = complaint_of(error)
-    if complaint is None or complaint.kind not in ("too_long", "too_large") or session.open:
+    if complaint is None or session.open:
         return False
-    if complaint.kind == "too_large":  # one large image does this, and says nothing of the window
-        hand_over(session, "the provider refused the request as too large")
-        return True
+    progress = session.fold.progress
+    if complaint.kind == "too_long":
+        _hand_over_long_prompt(session, complaint.limit)
+    elif complaint.kind == "bound_thinking" and progress.reasoning_from < len(session.fold.messages):
+        progress.reasoning_from = len(session.fold.messages)
+        session.open_request = None
+        session.commit("step", reason="the provider refused earlier reasoning, which is no longer sent")
+    elif complaint.kind == "too_large" and not (progress.context and _is_fresh(session)):
+        hand_over(session, "the provider refused the request as too large")  # that says nothing of the window
+    elif _is_fresh(session) or _was_just_refused(session):
+        return False
+    else:
+        why = f"the provider refused the context: {describe(error, session.secrets.hide):.300}"
+        hand_over(session, why, refused=True)
+    return True
+
+
+def _is_fresh(session: Session) -> bool:
+    """Whether the context has only what it opened with, so that a handover would leave nothing behind."""
+    fold = session.fold
+    later = fold.origins[max(fold.progress.reply_at, 1) :]
+    return MODEL not in fold.origins and USER not in later
+
+
+def _was_just_refused(session: Session) -> bool:
+    """A provider that refuses every history must not get a handover for each turn."""
+    progress = session.fold.progress
+    return bool(session.fold.carried.get("refused")) and progress.turn - progress.context_turn <= 1
+
+
+def _hand_over_long_prompt(session: Session, stated: int) -> None:
     # A stated limit that the prompt seems to be under also counts the reply, or shows the estimate to be low.
-    stated = complaint.limit
     tokens = context_tokens(session)
     limit = stated if 0 < stated < tokens / DUE else min(stated or tokens, int(tokens * FULL))
     _check_goal_fits(session, limit)
-    session.stage_note(Note("window", "", {"tokens": limit, "source": _window_source(session)}))
+    learn_window(session, limit)
     hand_over(session, f"the provider refused the prompt as too long; the window is now {limit} tokens")
-    return True
 
 
 def check_own_loop(id: str, setup: Setup, action: str) -> None:
@@ -180,7 +215,7 @@ def on_demand(session: Session) -> int:
     return session.seq
 
 
-def hand_over(session: Session, reason: str, *, counts: bool = True) -> None:
+def hand_over(session: Session, reason: str, *, counts: bool = True, refused: bool = False) -> None:
     """`counts`: a handover that follows no progress is a step towards giving up."""
     if session.has_staged() or session.workspace:
         session.commit("step")  # the old context is archived by being in the journal
@@ -203,6 +238,8 @@ def hand_over(session: Session, reason: str, *, counts: bool = True) -> None:
     stalls = fold.carried.get("stalls", 0) + 1 if counts and work in ("", *earlier) else 0
     recent = " ".join([*earlier, work][-_REMEMBERED_CONTEXTS:])
     carried = {"messages": count, "omitted": omitted, "work": recent, "stalls": stalls % _MOST_STALLS}
+    if refused:
+        carried["refused"] = True
     if archive := session.options.get("archive"):
         _archive(Path(archive), session, head, facts)
     staged = session.staged
@@ -213,9 +250,10 @@ def hand_over(session: Session, reason: str, *, counts: bool = True) -> None:
     staged.progress = replace(
         old, reply="", reply_at=len(opening), ending="", context_tokens=0, measured=0, asks=0,
         context=old.context + 1, context_turn=old.turn, answer=None if old.ending == "cut" else fold.answer(),
+        prompt_tokens=0, prefix=b"", reasoning_from=0, setback="", setbacks=0, container="",
     )  # fmt: skip
     fold.apply([staged])
-    session.facts, session.awaits_reply, session.toolkit = Facts(notes, omitted), False, None
+    session.facts, session.open_request, session.toolkit = Facts(notes, omitted), None, None
     try:
         session.commit("handover", files=False, state=False, reason=reason)
     except BaseException:

@@ -12,11 +12,10 @@ from typing import Any, Literal
 from waypost._base import faults
 from waypost._base.errors import RunBusy, RunPaused, RunWaiting, UsageError, WaypostError, describe
 from waypost._base.secrets import Secrets
-from waypost._base.text import clip, sendable
+from waypost._base.text import clip
 from waypost._base.values import freeze
-from waypost._dialects import user_message
 from waypost._journal.records import MODEL, USER, Note
-from waypost._runs import files, handover, sandboxed
+from waypost._runs import content, files, handover, sandboxed
 from waypost._runs.advance import hold_forgotten_effects
 from waypost._runs.options import POLL_SECONDS, Budget, RunOptions, check_id, check_options
 from waypost._runs.session import Session
@@ -107,15 +106,18 @@ def _check_format(session: Session) -> None:
 
 
 def _start_work(session: Session, notes: list[Note] | None) -> None:
-    fold, goal = session.fold, session.secrets.hide(session.options.get("goal"))
+    fold = session.fold
+    given = session.options.get("goal")
+    parts = [] if given is None else content.read_user_content(session, given, "goal")
+    goal = content.as_text(parts) if parts else None
     if not session.seq:
         fold.trace = session.staged.trace = new_trace(session.options.get("trace"))
         session.stage_setup(goal=goal, state_version=session.options.get("state_version") or 1)
         if goal is not None:
-            session.stage([user_message(sendable(goal))], USER)
+            session.stage([content.as_message(session, parts)], USER)
         if notes is not None:
             handover.start_from(session, notes)
-    elif goal is not None and fold.setup.goal not in (goal, session.options.get("goal")):
+    elif goal is not None and fold.setup.goal not in (goal, given):
         has = f"the goal {clip(fold.setup.goal, 60)!r}" if fold.setup.goal else "no goal"
         raise UsageError(f"Run {session.run.id} has {has}. Use a new id for a new goal, or send it as a message.")
     configure(session)
@@ -152,6 +154,7 @@ def configure(session: Session) -> None:
         dialect=(MODEL in session.fold.origins and setup.dialect) or options.get("dialect") or setup.dialect,
         turn_budget=budget.turns,
         token_budget=budget.tokens,
+        cost_budget=budget.cost,
         deadline=budget.seconds and time.time() + budget.seconds,
         hold_repeats=setup.hold_repeats if holds is None else bool(holds),
         versions=setup.versions | versions,

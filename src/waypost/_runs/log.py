@@ -23,6 +23,7 @@ class RunInfo(Struct, frozen=True):
     turn: int
     time: datetime
     goal: str  # its first 200 characters
+    cost: float | None = None  # as `Checkpoint.cost`
 
 
 class Checkpoint(Struct, frozen=True, kw_only=True):
@@ -50,6 +51,7 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     owner: str
     clock: dict[str, int]
     versions: dict[str, str]
+    cost: float | None = None  # US dollars spent so far; None unless every reply had a known price
 
 
 def moment(seconds: float) -> datetime:
@@ -62,7 +64,10 @@ def budget_left(setup: Setup, progress: Progress, now: float) -> dict[str, float
         "tokens": (setup.token_budget, progress.input_tokens + progress.output_tokens),
         "seconds": (setup.deadline, now),
     }
-    return {name: max(0, round(limit - used, 3)) for name, (limit, used) in limits.items() if limit}
+    left = {name: max(0, round(limit - used, 3)) for name, (limit, used) in limits.items() if limit}
+    if setup.cost_budget:
+        left["cost"] = max(0, round(setup.cost_budget - progress.cost, 6))
+    return left
 
 
 def _summary(record: Record) -> str:
@@ -129,4 +134,5 @@ def checkpoint_of(
         owner=owner.name,
         clock=owner.clock,
         versions=setup.versions,
+        cost=progress.known_cost,
     )

@@ -10,8 +10,11 @@ from msgspec import Struct
 
 from waypost._base.errors import UsageError
 from waypost._dialects import DIALECTS
+from waypost._dialects.intake import user_parts
+from waypost._dialects.media import Media
 
 Path = str | os.PathLike[str]
+Content = str | Media | Sequence[str | Media | os.PathLike[str] | dict[str, Any]]  # a goal or a message
 POLL_SECONDS = 0.05  # while waiting for a lease, or following a run
 UNSET: Any = type("Unset", (), {"__repr__": lambda _: "<unset>"})()
 
@@ -42,13 +45,22 @@ class Policy(Struct, frozen=True, kw_only=True):
 
 
 class Budget(Struct, frozen=True, kw_only=True):
-    """Limits that pause a run. `turns` and `tokens` count over its whole life, `seconds` from this opening."""
+    """Limits that pause a run before it next asks the model.
+
+    Args:
+        turns: Replies on the run's present branch.
+        tokens: Input and output tokens, over the run's whole life. A rewind gives none back.
+        seconds: Time from this opening.
+        cost: US dollars, counted as tokens are. It is refused for a model that has no known price.
+    """
 
     turns: int | None = None
     tokens: int | None = None
     seconds: float | None = None
+    cost: float | None = None
 
     def __post_init__(self) -> None:
+        check_positive("The cost budget", self.cost)
         check_positive("The turn budget", self.turns, whole=True)
         check_positive("The token budget", self.tokens, whole=True)
         check_positive("The deadline", self.seconds)
@@ -78,7 +90,7 @@ class Assumption(_Checked, frozen=True, kw_only=True):
 class RunOptions(TypedDict, total=False):
     """The keyword arguments of `Store.run`, which describes them."""
 
-    goal: str | None
+    goal: Content | None
     workspace: Path | None
     system: Any
     dialect: str | None
@@ -107,8 +119,8 @@ class RunOptions(TypedDict, total=False):
 def check_options(options: RunOptions) -> None:
     if unknown := options.keys() - RunOptions.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-    if (goal := options.get("goal")) is not None and not (isinstance(goal, str) and goal.strip()):
-        raise UsageError("The goal is empty, or is not text. Say what the run is to do.")
+    if (goal := options.get("goal")) is not None:
+        user_parts(goal, "goal", options.get("dialect"))
     if options.get("dialect") not in (None, *DIALECTS):
         raise UsageError(f"There is no dialect {options['dialect']!r:.60}. Use one of {', '.join(DIALECTS)}.")
     if options.get("differences") not in (None, "keep", "restore"):

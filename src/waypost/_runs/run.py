@@ -6,11 +6,7 @@ from collections.abc import Callable, Iterable
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from msgspec import msgpack
-
-from waypost import _dialects
-from waypost._base.errors import OpenCall, UsageError
-from waypost._base.text import sendable
+from waypost._base.errors import OpenCall
 from waypost._effects.invoke import Outcome, invoke
 from waypost._effects.tools import AnyTool
 from waypost._journal.fold import Fold
@@ -19,31 +15,18 @@ from waypost._runs import branches, handover, holds, signals, stale
 from waypost._runs.advance import advance, perform
 from waypost._runs.lifecycle import close_session, configure
 from waypost._runs.messages import append, send
-from waypost._runs.options import UNSET, Assumption, one_verdict
+from waypost._runs.options import UNSET, Assumption, Content, one_verdict
+from waypost._runs.requests import build_request
 from waypost._runs.session import Session
 from waypost._runs.settle import Steps
-from waypost._runs.toolkit import toolkit_for
+from waypost._runs.toolkit import Offered
 from waypost._runs.views import Position, open_calls
-from waypost._runs.watching import tell
 from waypost._runs.working import WorkingState
 
 if TYPE_CHECKING:
     import asyncio
 
 T = TypeVar("T")
-
-
-def _sendable(value: Any) -> Any:
-    """A reply may hold a lone surrogate. It is stored as it came, but no SDK can send it back."""
-    if isinstance(value, str):
-        return sendable(value)
-    try:
-        msgpack.encode(value)  # far quicker than a walk
-    except (UnicodeEncodeError, OverflowError):
-        if isinstance(value, dict):
-            return {_sendable(key): _sendable(item) for key, item in value.items()}
-        return list(map(_sendable, value)) if isinstance(value, list) else value
-    return value
 
 
 class Owned(Position):
@@ -91,18 +74,14 @@ class Owned(Position):
         with self._session.lock:
             append(self._session, messages)
 
-    def request(self, tools: Iterable[AnyTool] = ()) -> dict[str, Any]:
-        """The provider's keyword arguments for the context, with the system prompt and the tools' schemas."""
+    def request(self, tools: Iterable[Offered] = ()) -> dict[str, Any]:
+        """The provider's keyword arguments for the context, with the system prompt and the tools' schemas.
+
+        What the provider would refuse is mended or left out, so send this rather than `messages`.
+        A dict among `tools` is one of the provider's own, such as its web search, and is passed on as it is.
+        """
         with self._session.lock:
-            setup, schemas = self._fold.setup, toolkit_for(self._session, tools).schemas
-            if setup.dialect is None and (schemas or setup.system):
-                raise UsageError(
-                    f"Run {self.id} has had no reply to tell its dialect by. "
-                    f"Pass dialect= to store.run(): one of {', '.join(_dialects.DIALECTS)}."
-                )
-            self._session.awaits_reply = True
-            tell("request", self._session)
-            return _dialects.request(setup.dialect or "openai", _sendable(self._fold.messages), setup.system, schemas)
+            return build_request(self._session, tools)
 
     def pause(self, reason: str = "it was asked to") -> None:
         """Have `advance` save and raise `RunPaused` at its next safe point. Any thread or handler may call this."""
@@ -168,10 +147,11 @@ class Run(Owned):
             steps.close()
             self._stop_deferring()
 
-    def advance(self, tools: Iterable[AnyTool] = ()) -> bool:
+    def advance(self, tools: Iterable[Offered] = ()) -> bool:
         """Settle every open tool call and append the results. True while the model is to speak next.
 
-        Raises `RunWaiting` when a call needs a person, and `RunPaused` at a budget or deadline.
+        Raises `RunWaiting` when a call needs a person, `RunPaused` at a budget or deadline, and `ModelRefused`
+        if the last reply was a refusal.
         """
         return self._drive(advance(self._session, tools))
 
@@ -188,11 +168,17 @@ class Run(Owned):
         return self._uninterrupted(handover.on_demand, self._session)
 
     def overflowed(self, error: BaseException) -> bool:
-        """True if `error` is a provider's refusal of an over-long prompt. The run has then handed over: ask again."""
+        """True if `error` is a provider's refusal of the context, too long or otherwise, and the run has mended it.
+
+        It has then handed over, or left out the reasoning that was refused: ask again.
+        """
         return self._uninterrupted(handover.overflowed, self._session, error)
 
-    def send(self, text: str, key: str | None = None) -> bool:
-        """Commit a user message, to be delivered once no call is open. False if `key` has been sent before."""
+    def send(self, text: Content, key: str | None = None) -> bool:
+        """Commit a user message, to be delivered once no call is open. False if `key` has been sent before.
+
+        For images and PDFs, `text` is a list of text and `Media`.
+        """
         return self._uninterrupted(send, self._session, text, key)
 
     def checkpoint(self, label: str | None = None) -> int:

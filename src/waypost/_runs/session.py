@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from blake3 import blake3
 from msgspec.structs import replace
@@ -21,18 +21,22 @@ from waypost._base.secrets import Secrets
 from waypost._base.text import sendable
 from waypost._base.values import SET, SPLICE, Edit, differences, freeze, patch, same, spell
 from waypost._context.facts import Facts
-from waypost._dialects import ToolCall, result_message, user_message
+from waypost._dialects import DIALECTS, Reply, ToolCall, user_message
+from waypost._dialects.media import Media, Part
+from waypost._dialects.prices import cost_of
 from waypost._effects.ledger import Ledger
 from waypost._effects.results import SHOWN_CHARACTERS
 from waypost._journal.fold import Fold
 from waypost._journal.frames import FrameWriter
+from waypost._journal.media import set_media_aside
 from waypost._journal.reader import Journal
-from waypost._journal.records import RESULT, TOOL, WAYPOST, Note, Owner, Pending, Record
+from waypost._journal.records import MODEL, RESULT, TOOL, WAYPOST, Attachment, Note, Owner, Pending, Record
 from waypost._runs.options import Assumption, RunOptions
 from waypost._runs.watching import tell, watchers
 from waypost._storage import Storage
 from waypost._storage.blobs import Batch, Swept
 from waypost._storage.catalog import RESTORING, Extras, Point, RunRow
+from waypost._storage.database import FIRST_FORMAT, FORMAT
 from waypost._storage.leases import Lease
 from waypost._workspace.trees import FOLDER, changes
 
@@ -45,6 +49,13 @@ if TYPE_CHECKING:
 _WORK = frozenset({"create", "intent", "outcome", "step", "checkpoint", "hold"})
 _MOST_NOTED_PATHS = 100
 _hold_of = attrgetter("hold")
+
+
+class OpenRequest(NamedTuple):
+    """What a request was made under. It becomes the run's `Progress` once a reply shows that it was sent."""
+
+    prefix: bytes
+    reasoning_from: int
 
 
 class Session:
@@ -66,6 +77,8 @@ class Session:
         self.shown_characters = SHOWN_CHARACTERS
         self.request_due = 0.0  # when to look next for a person's request to hand over
         self.model = ""  # an Agent's, whose window is looked up if none is given
+        self.base_url: str | None = None  # where that model is served, for its price
+        self.unpriced_model: str | None = None  # that of the last reply, if it had no price
         self.hands_over = bool(options.get("context_window") or options.get("handover_turns"))
         self.assumptions: dict[str, Assumption] = {}
         self.stop_reason = self.stopped_by = ""
@@ -109,36 +122,83 @@ class Session:
         self.away_since, self.saved_tree = fold.progress.worked or time.time(), fold.progress.tree
         self.checked_at: float | None = None  # when this owner last looked for stale beliefs
         self.saved_turn, self.saved_at = fold.progress.turn, time.time()
-        self.awaits_reply = False  # a request is out, so a new user message must wait for its reply
+        self.open_request: OpenRequest | None = None  # while one is out, a new user message must wait for its reply
+        self._to_price: list[Reply] = []
+        self._kept_media: list[bytes] = []
         self.boundary: list[Edit] | None = None
 
     def reload(self) -> None:
-        """Go back to the last checkpoint, as a crash would."""
-        self.load(self.journal.fold(self.head))
+        """Go back to the last checkpoint, as a crash would. What has been paid for since stays counted."""
+        self.price_replies()
+        fold = self.journal.fold(self.head)
+        fold.progress.keep_spending_of(self.fold.progress)
+        self.load(fold)
         self.staged.owner = self.owner
 
     def records(self, *, whole: bool) -> Iterator[Record]:
         """The lineage's records, or only the present context's, and then what is staged."""
         return chain(self.journal.history(self.head, whole=whole), [replace(self.staged, progress=self.fold.progress)])
 
-    def drive_with(self, model: str) -> None:
-        self.model, self.hands_over = model, True
+    def drive_with(self, model: str, base_url: str | None = None) -> None:
+        self.model = model
+        self.base_url = base_url
+        self.hands_over = True
+
+    def count_spending(self, reply: Reply) -> None:
+        """Its price is looked up later, since loading the table must not block an event loop."""
+        progress = self.fold.progress
+        if (progress.input_tokens or progress.output_tokens) and not (progress.cost or self._to_price):
+            progress.unpriced = True  # as for replies from before costs were recorded
+        progress.input_tokens += reply.input_tokens
+        progress.output_tokens += reply.output_tokens
+        self._to_price.append(reply)
+
+    def count_unpriced(self, model: str = "") -> None:
+        self.fold.progress.unpriced = True
+        self.unpriced_model = model
+
+    def price_replies(self) -> None:
+        for reply in self._to_price:
+            cost = cost_of(reply, self.model.partition(":")[2], self.base_url)
+            if cost is None:
+                self.count_unpriced(reply.model)
+            else:
+                self.fold.progress.cost += cost
+                self.unpriced_model = None
+        self._to_price = []
 
     def check_open(self) -> None:
         if self.closed:
             raise UsageError(f"Run {self.run.id} is closed. Open it again with store.run().")
 
     def stage(self, messages: list[Any], origins: str) -> None:
-        self.staged.messages += messages
+        for message, origin in zip(messages, origins, strict=True):
+            if origin != MODEL and type(message.get("output") or message.get("content")) is list:
+                message = self._set_media_aside(message)
+            self.staged.messages.append(message)
         self.staged.origins += origins
         self.fold.add(messages, origins)
 
-    def stage_result(self, call: ToolCall, text: str, *, failed: bool) -> None:
+    def _set_media_aside(self, message: Any) -> Any:
+        message, media = set_media_aside(message, len(self.staged.messages), self.keep_media)
+        self.staged.media += tuple(media)
+        return message
+
+    def keep_media(self, data: bytes) -> bytes:
+        """Store an image or a PDF with the next checkpoint, unless the store has it."""
+        ref = self.batch.put(data)
+        self.staged.blobs += (ref,)
+        self._kept_media.append(data)
+        self.stage_version("format", str(FORMAT))
+        return ref
+
+    def stage_result(self, call: ToolCall, content: str | list[Part], *, failed: bool) -> None:
         simply_last = len(self.fold.origins) == self.fold.progress.reply_at + 1
-        self.stage([result_message(call, text, failed=failed)], TOOL if simply_last else RESULT)
+        message = DIALECTS[call.dialect].result_message(call, content, failed=failed)
+        self.stage([message], TOOL if simply_last else RESULT)
         self.open.remove(call)
         if self.listener:
-            self.listener(call, text, failed)
+            self.listener(call, content if isinstance(content, str) else _described(content), failed)
 
     def stage_note(self, note: Note) -> None:
         self.staged.notes.append(note)
@@ -168,7 +228,20 @@ class Session:
 
     def deliver(self) -> None:
         inbox, self.fold.progress.inbox = self.fold.progress.inbox, ()
-        self.stage([user_message(text) for _, text in inbox], "".join(origin for origin, _ in inbox))
+        self.stage([self._inbox_message(text) for _, text in inbox], "".join(origin for origin, _ in inbox))
+        self.fold.progress.inbox_parts = ()
+
+    def _inbox_message(self, text: str) -> Any:
+        stored = dict(self.fold.progress.inbox_parts).get(text)
+        if stored is None:
+            return user_message(text)
+        parts: list[Part] = []
+        for part in stored:
+            if isinstance(part, Attachment):
+                parts.append(Media(self.batch.read(part.ref), part.media_type, part.name))
+            else:
+                parts.append(part)
+        return DIALECTS[str(self.fold.setup.dialect)].user_message(parts)
 
     def pending(self, id: str) -> Pending | None:
         for pending in self.fold.progress.pending:
@@ -247,6 +320,8 @@ class Session:
         fold, record = self.fold, self.staged
         progress = fold.progress
         record.edits = self._edits() if state else []
+        if self._to_price:
+            self.price_replies()
         if self.workspace or progress.tree:
             self._stage_files(kind, snapshot=files)
         if progress.pending and any(map(_hold_of, progress.pending)):
@@ -271,13 +346,14 @@ class Session:
         try:
             self._append(record, extras, kin)
         except Swept:
-            self._snapshot_afresh()
+            self._store_afresh()
             self._append(record, extras, kin)
         if faults.armed:
             faults.reach(f"{kind}.after")
         if extras:
             self.batch.clear()
             self.marks = []
+            self._kept_media = []
         if record.edits:
             patch(fold.state, record.edits)
         fold.last, fold.owner = record, self.owner
@@ -302,7 +378,8 @@ class Session:
     def _extras(self, record: Record, parent: Point | None) -> Extras:
         marks = [*self.marks, f"label:{record.label}"] if record.label else self.marks
         title = None if self.seq else sendable((self.fold.setup.goal or "")[:200]).replace("\0", " ")
-        return Extras(self.batch, marks, bool(parent or record.keyframe or not self.seq), parent, title)
+        is_anchor = bool(parent or record.keyframe or not self.seq)
+        return Extras(self.batch, marks, is_anchor, parent, title, FORMAT if self._kept_media else FIRST_FORMAT)
 
     def _note_changed_files(self) -> None:
         """For STATE.md. Noted now, because retention may drop the trees before the next handover."""
@@ -319,14 +396,16 @@ class Session:
     def _append(self, record: Record, extras: Extras | None, kin: int | None) -> None:
         frame, crc, body = self._writer.pack(record, extras is not None and extras.anchor)
         progress = self.fold.progress
-        row = (frame, crc, record.time, progress.turn, progress.status, body, None)
+        row = (frame, crc, record.time, progress.turn, progress.status, body, progress.known_cost)
         self.storage.catalog.append(self.run, self.lease.token, record.seq, row, extras, kin)
 
-    def _snapshot_afresh(self) -> None:
-        """`gc` took a blob that the snapshot counted on. Store every file again, relying on nothing."""
-        assert self.workspace
+    def _store_afresh(self) -> None:
+        """`gc` took a blob that the checkpoint counted on. Store every file again, relying on nothing."""
         progress = self.fold.progress
         self.batch.distrust_store()
+        self.batch.put_all(self._kept_media)
+        if self.workspace is None:
+            return
         self.workspace.forget()
         lost, tree = self.workspace.latest, self.workspace.snapshot()
         progress.tree = tree if progress.tree == lost else progress.tree
@@ -346,3 +425,7 @@ class Session:
         self.stop_reason = ""
         self.commit("pause", status="paused", reason=reason)
         raise RunPaused(f"Run {self.run.id} is paused at checkpoint {self.seq}: {reason}. {next_step}.")
+
+
+def _described(parts: list[Part]) -> str:
+    return "\n".join(f"[{part.media_type}]" if isinstance(part, Media) else str(part) for part in parts)

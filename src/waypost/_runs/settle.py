@@ -18,6 +18,7 @@ from waypost._base import faults
 from waypost._base.errors import RunWaiting, ToolFailed, UsageError, WaypostError, describe
 from waypost._base.values import LEAVES
 from waypost._dialects import ToolCall
+from waypost._dialects.media import Media, Part, why_unsendable
 from waypost._effects import decide as verbs
 from waypost._effects.decide import Facts, decide, inherit
 from waypost._effects.invoke import Invocation, Outcome
@@ -25,7 +26,7 @@ from waypost._effects.ledger import Known
 from waypost._effects.results import LEAST_SHOWN, as_data, show
 from waypost._effects.tools import OUTSIDE, AnyTool, BadArguments, Call, is_async
 from waypost._journal.records import FRAMEWORK, RUNNING, Effect, Note, Pending
-from waypost._runs import files
+from waypost._runs import content, files
 from waypost._runs.handover import result_limit
 from waypost._runs.messages import mark_for
 from waypost._runs.session import Session
@@ -305,9 +306,26 @@ def _shown(session: Session, value: Any) -> str:
     return show(value, session.secrets, session.keep, session.shown_characters if short else result_limit(session))
 
 
+def _shown_parts(session: Session, parts: list[Part]) -> list[Part]:
+    shown: list[Part] = []
+    for part in parts:
+        part = content.without_secrets(session, part)
+        if isinstance(part, Media) and (problem := why_unsendable(part)):
+            shown.append(f"[{part.media_type} that {problem}, stored as output:{session.keep(part.data).hex()}]")
+        elif not isinstance(part, str):
+            shown.append(part)
+        elif part.strip():
+            shown.append(_shown(session, part))
+    return shown
+
+
 def stage_outcome(session: Session, call: ToolCall, pending: Pending | None, status: str, value: Any) -> Any:
     """Stage a call's result and, if `pending` has begun an outside effect, its ledger line."""
     line = None
+    parts = content.result_parts(value, call.dialect) if call.dialect and status == "done" else None
+    if parts:
+        parts = _shown_parts(session, parts)
+        value = content.as_text(parts)
     if pending and ((pending.began and pending.effect in OUTSIDE) or pending.business):
         line = Effect(pending.key, status, call.id, call.tool)
         line.wrote = pending.before is not None and pending.before != session.fold.progress.tree
@@ -318,7 +336,7 @@ def stage_outcome(session: Session, call: ToolCall, pending: Pending | None, sta
     elif line:
         line.message = len(session.staged.messages)
     if call.dialect:
-        session.stage_result(call, _shown(session, value), failed=status != "done")
+        session.stage_result(call, parts or _shown(session, value), failed=status != "done")
     if line and pending:
         session.staged.effects.append(line)
         if pending.business:

@@ -69,14 +69,14 @@ class Store(Upkeep):
         """Create the run, or resume it, and own it until it is closed.
 
         Args:
-            goal: The first user message. A different one for an existing run is refused.
+            goal: The first user message: text, or a list of text and `Media`. A run's goal cannot change.
             workspace: The folder to snapshot with every checkpoint. By default, the one that the run last used.
             system: The system prompt. It is journalled, and may change.
             dialect: `anthropic`, `openai` or `openai-responses`; else the first reply tells.
             deps: Reaches tools as `call.deps`. Never stored.
             wait: Seconds to wait for another owner to leave, before `RunBusy`.
             policy: When to commit, if not at every step.
-            budget: Turns, tokens or seconds after which the run pauses.
+            budget: Turns, tokens, dollars or seconds after which the run pauses.
             state_version: The version of your `state`'s layout, 1 by default.
             migrations: For each older version, a function that takes `state` to the next.
             differences: `keep` or `restore`, for a folder that differs from the checkpoint.
@@ -121,7 +121,7 @@ class Store(Upkeep):
         if status not in (None, *STATUSES):
             raise UsageError(f"There is no status {status!r:.60}. Use one of {', '.join(STATUSES)}.")
         rows = (row for row in self._storage.catalog.list_runs() if status in (None, row.status))
-        return [RunInfo(row.id, row.status, row.seq, row.turn, moment(row.time), row.title) for row in rows]
+        return [RunInfo(row.id, row.status, row.seq, row.turn, moment(row.time), row.title, row.cost) for row in rows]
 
     def log(self, id: str, *, after: int = 0) -> list[Checkpoint]:
         """The run's checkpoints, oldest first, those of abandoned branches too."""

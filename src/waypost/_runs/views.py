@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +51,12 @@ def state_head(id: str, fold: Fold, now: float) -> state_file.Head:
     return state_file.Head(
         id, progress.context + 1, now, progress.turn, fold.setup.goal, budget_left(fold.setup, progress, now)
     )
+
+
+def without_fence(answer: str) -> str:
+    """Models often put JSON in a Markdown code block."""
+    fenced = re.fullmatch(r"```\w*\s*\n(.*)```", answer.strip(), re.DOTALL)
+    return fenced[1] if fenced else answer
 
 
 class Position:
@@ -113,6 +121,7 @@ class RunView(Position):
         self._folded = Journal(storage.catalog).fold(point)
         self.id, self.seq, self.state = run.id, point.seq, self._folded.state
         self.status = status or self._folded.progress.status
+        self._parse_output: Callable[[str], Any] = lambda answer: json.loads(without_fence(answer))
 
     def __repr__(self) -> str:
         return f"<RunView {self.id}@{self.seq}, {self.status}>"
@@ -124,6 +133,22 @@ class RunView(Position):
     @property
     def open_calls(self) -> list[OpenCall]:
         return open_calls(self._fold, live=self.status in ("running", "active"))
+
+    @property
+    def cost(self) -> float | None:
+        """US dollars spent so far, rewound turns included. None unless every reply had a known price."""
+        return self._fold.progress.known_cost
+
+    @property
+    def output(self) -> Any:
+        """The answer of an `Agent(output=SomeType)`: of that type from the agent, and plain data from `Store.read`.
+
+        None for other runs, and while there is more to do.
+        """
+        answer = self.answer
+        if answer is None or not self._fold.setup.typed_answer:
+            return None
+        return self._parse_output(answer)
 
     @property
     def checkpoint(self) -> Checkpoint:

@@ -291,6 +291,15 @@ class Batch(BlobReader):
         self.clear()
 
 
+def ref_of(data: bytes) -> bytes:
+    """The ref that `Batch.put` would give."""
+    levels = 0
+    while len(data) > WHOLE:
+        data = b"".join(blake3(chunk.data).digest() for chunk in _chunker().cut_buf(data))
+        levels += 1
+    return blake3(data).digest() + bytes([levels])
+
+
 def _chunker() -> Any:
     from pyfastcdc import FastCDC
 

@@ -155,8 +155,7 @@ class Host:
         session, progress = self.session, self.session.fold.progress
         progress.turn += 1
         progress.reply, progress.reply_at, progress.ending = name, len(session.fold.messages), ""
-        progress.input_tokens += reply.input_tokens
-        progress.output_tokens += reply.output_tokens
+        session.count_spending(reply)
         progress.context_tokens = reply.input_tokens + reply.output_tokens
         session.stage(session.secrets.hide(as_data(reply.messages)), MODEL * len(reply.messages))
         session.stage_setup(dialect=reply.dialect)

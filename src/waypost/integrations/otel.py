@@ -89,7 +89,7 @@ class _Owner:
         dialect, asked = reply.dialect if reply else fold.setup.dialect, fold.setup.versions.get("model", "")
         provider, _, model = asked.partition(":") if ":" in asked else ("", "", asked or (reply.model if reply else ""))
         replied = reply.messages if reply else fold.messages[sent:]
-        ending = "length" if reply and reply.ending == "cut" else "tool_call" if any(map(calls_in, replied)) else "stop"
+        ending = "length" if reply and reply.stop == "cut" else "tool_call" if any(map(calls_in, replied)) else "stop"
         attributes = {
             "gen_ai.operation.name": "chat",
             "gen_ai.provider.name": (provider or dialect or "unknown").removesuffix("-responses"),

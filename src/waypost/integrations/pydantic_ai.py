@@ -225,7 +225,7 @@ class _Replay(AbstractCapability[Any]):
         host, usage = self._host, response.usage
         calls = [(call.tool_call_id, call.tool_name, call.args or {}) for call in response.tool_calls]
         message, model = chat_reply(response.text or "", calls), response.model_name or ""
-        reply = Reply([message], "openai", model, usage.input_tokens, usage.output_tokens, "")
+        reply = Reply([message], "openai", model, usage.input_tokens, usage.output_tokens)
         with host.lock:
             self._show(request)
             host.stage_reply(_name(response), reply)

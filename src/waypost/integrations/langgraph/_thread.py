@@ -37,7 +37,7 @@ def as_reply(message: AIMessage) -> Reply:
     usage: Mapping[str, Any] = message.usage_metadata or {}
     tokens = usage.get("input_tokens", 0), usage.get("output_tokens", 0)
     model = str(message.response_metadata.get("model_name") or "")
-    return Reply([chat_reply(str(message.text), calls)], "openai", model, *tokens, "")
+    return Reply([chat_reply(str(message.text), calls)], "openai", model, *tokens)
 
 
 def _without_secrets(value: Any, secrets: Secrets) -> Any:

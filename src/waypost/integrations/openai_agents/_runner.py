@@ -31,11 +31,11 @@ from openai._models import construct_type
 from openai.types.responses import ResponseOutputItem, ResponseStreamEvent
 
 from waypost._base.errors import UsageError, WaypostError, warn
-from waypost._dialects import Reply, ToolCall, answered, calls_in, text_of, user_message
+from waypost._dialects import Reply, ToolCall, answered, calls_in, plain, text_of, user_message
 from waypost._effects.results import as_data
 from waypost._runs.advance import _tell_of_other_branches
 from waypost._runs.aio import off_loop
-from waypost._runs.messages import append, plain
+from waypost._runs.messages import append
 from waypost._runs.watching import tell
 from waypost.integrations._calls import Effects, declared
 from waypost.integrations._host import Host, hosting, name_for
@@ -184,7 +184,7 @@ class _Turns:
         host, name, items = self._host, os.urandom(6).hex(), as_data(response.to_input_items())
         model = self._config.model or agent.model
         model = model if isinstance(model, str) else str(getattr(model, "model", ""))
-        reply = Reply(items, "openai-responses", model, response.usage.input_tokens, response.usage.output_tokens, "")
+        reply = Reply(items, "openai-responses", model, response.usage.input_tokens, response.usage.output_tokens)
         with host.lock:
             start = len(host.session.fold.messages)
             host.stage_reply(name, reply)
