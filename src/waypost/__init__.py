@@ -25,12 +25,16 @@ if TYPE_CHECKING:
     from waypost._dialects.media import Media
     from waypost._effects.tools import Call, Tool, tool
     from waypost._episodes.agent import EpisodeAgent
-    from waypost._episodes.collections import Baselines, Episodes
+    from waypost._episodes.baseline import Baseline
+    from waypost._episodes.collections import Baselines, EpisodeInfo, Episodes
     from waypost._episodes.contract import Contract
     from waypost._episodes.episode import Episode
+    from waypost._episodes.proof import BaselineFinding
     from waypost._episodes.recipe import Sandboxed
+    from waypost._episodes.services import OutsideFailed
+    from waypost._episodes.verifier import EpisodeArtifact, EpisodeVerdict
     from waypost._evals.agents import Attempt
-    from waypost._evals.evaluation import evaluate
+    from waypost._evals.evaluation import EvaluationProgress, evaluate
     from waypost._fleet.fleet import Fleet
     from waypost._runs.aio import AsyncRun, AsyncStore
     from waypost._runs.log import Checkpoint
@@ -43,6 +47,8 @@ __all__ = [
     "AsyncRun",
     "AsyncStore",
     "Attempt",
+    "Baseline",
+    "BaselineFinding",
     "Baselines",
     "Budget",
     "Call",
@@ -50,12 +56,17 @@ __all__ = [
     "Contract",
     "Episode",
     "EpisodeAgent",
+    "EpisodeArtifact",
+    "EpisodeInfo",
+    "EpisodeVerdict",
     "Episodes",
+    "EvaluationProgress",
     "Event",
     "Fleet",
     "Media",
     "ModelRefused",
     "OpenCall",
+    "OutsideFailed",
     "Policy",
     "Run",
     "RunBusy",
@@ -86,10 +97,14 @@ _LAZY = {
     "_runs.views": ["RunView"],
     "_episodes.agent": ["EpisodeAgent"],
     "_evals.agents": ["Attempt"],
-    "_evals.evaluation": ["evaluate"],
+    "_evals.evaluation": ["EvaluationProgress", "evaluate"],
+    "_episodes.baseline": ["Baseline"],
+    "_episodes.proof": ["BaselineFinding"],
+    "_episodes.services": ["OutsideFailed"],
+    "_episodes.verifier": ["EpisodeArtifact", "EpisodeVerdict"],
     "_episodes.contract": ["Contract"],
     "_episodes.episode": ["Episode"],
-    "_episodes.collections": ["Baselines", "Episodes"],
+    "_episodes.collections": ["Baselines", "EpisodeInfo", "Episodes"],
     "_episodes.recipe": ["Sandboxed"],
     "_fleet.fleet": ["Fleet"],
 }

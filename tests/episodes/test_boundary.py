@@ -166,7 +166,7 @@ def test_a_reset_gives_folders_their_owner_back(build, episodes, tmp_path, name)
 def test_a_stop_saves_an_episode_that_has_broken_its_own_sandbox(build, episodes, monkeypatch):
     with episodes.create("a", baseline=build('persist = ["/data"]')) as episode:
         episode.exec("echo kept > /data/file; rm /bin/sh")
-        monkeypatch.setattr(episode._sandbox, "_patience", 0.5)
+        monkeypatch.setattr(episode._owned.sandbox, "_patience", 0.5)
         episode.stop()
         assert episodes._store.read("a").checkpoint.kind == "stop"
         episode.start()

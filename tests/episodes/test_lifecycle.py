@@ -164,7 +164,7 @@ def test_a_killed_create_can_be_repeated(build, episodes, store, cli, point):
 def test_gc_and_a_sweep_clear_what_a_killed_build_and_a_dead_runtime_left(build, recipe, episodes, store, cli):
     build()
     with episodes.create("a", baseline="demo", keep_running=True) as episode:
-        episode._sandbox._end()
+        episode._owned.sandbox._end()
     child = cli.start("baseline", "build", recipe(start=f'name = "x"\nsetup = ["sleep {(nap := unique_nap())}"]'))
     wait_until(lambda: processes_with(f"sleep\0{nap}"))
     assert episodes.sweep() == [] and processes_with(f"sleep\0{nap}")

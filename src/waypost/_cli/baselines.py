@@ -81,7 +81,8 @@ def list_baselines(store: StoreOption = None, json: JsonOption = False) -> None:
         say("No baselines.", error=True)
     else:
         rows = [
-            [str(b), local_time(b.built), b._recipe.runtime, b._recipe.base + " (drifted)" * b.drifted()] for b in found
+            [str(b), local_time(b.built), b.settings["runtime"], b.settings["base"] + " (drifted)" * b.drifted()]
+            for b in found
         ]
         say_table(["BASELINE", "BUILT", "RUNTIME", "BASE"], rows)
 
@@ -112,7 +113,7 @@ def check(name: Name, store: StoreOption = None, json: JsonOption = False) -> No
         say_json(findings)
     for finding in [] if json else findings:
         say("\n    ".join([f"{finding.test}: {'ok' if finding.passed else 'FAILED'}", *finding.residue]))
-    if baseline._recipe.network:
+    if baseline.settings["network"]:
         complain("This baseline has the network. What an episode leaves there is seen only by `outside.check`.")
     if failed := [finding.test for finding in findings if not finding.passed]:
         raise WaypostError(f"{baseline} fails at {' and '.join(failed)}. Remove what its episodes share.")

@@ -33,7 +33,7 @@ from waypost._cli.settings import recorded_secrets
 
 if TYPE_CHECKING:
     from waypost._episodes.collections import Episodes
-    from waypost._episodes.episode import Episode
+    from waypost._episodes.owned import OwnedEpisode
 
 episode_app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Work in sandboxes made from a baseline.")
 app.add_typer(episode_app, name="episode")
@@ -64,8 +64,11 @@ def _sweep(episodes: Episodes) -> None:
         complain(f"Ended the runtime that a killed process left for {id}.")
 
 
-def _opened(episodes: Episodes, id: str, wait: float) -> Episode:
-    return episodes.open(id, start=False, keep_running=True, **_as_it_was(episodes, id, wait))
+def _opened(episodes: Episodes, id: str, wait: float) -> OwnedEpisode:
+    from waypost._episodes.opening import open_episode
+
+    options: Any = _as_it_was(episodes, id, wait)
+    return open_episode(episodes._store, id, options, start=False, keep_running=True)
 
 
 def _as_it_was(episodes: Episodes, id: str, wait: float) -> dict[str, Any]:
@@ -134,9 +137,9 @@ def execute(
 ) -> None:
     """Run a command in the workspace, pass on its output and exit code, and checkpoint."""
     with episodes_in(store, id) as episodes, _opened(episodes, id, wait) as episode:
-        if not episode.runtime_id and (facts := episode._facts).state != "finished":
-            episode._keep_running = facts.state == "running" and bool(facts.machine)
-            if episode._keep_running:
+        if not episode.runtime_id and (facts := episode.facts).state != "finished":
+            episode.keep_running = facts.state == "running" and bool(facts.machine)
+            if episode.keep_running:
                 complain(f"The runtime of {id} had ended. This is a new one, with only the saved paths.")
             else:
                 complain(f"Episode {id} is {facts.state}, so this command has a runtime to itself.")

@@ -21,7 +21,7 @@ from waypost._runs.store import Store
 
 if TYPE_CHECKING:
     from waypost._episodes.verifier import EpisodeVerdict
-    from waypost._evals.evaluation import Progress
+    from waypost._evals.evaluation import EvaluationProgress
 
 _MOST_ERRORS_SHOWN = 10
 
@@ -138,7 +138,7 @@ def evaluate(
 
 
 @contextlib.contextmanager
-def _progress() -> Iterator[Callable[[Progress], None]]:
+def _progress() -> Iterator[Callable[[EvaluationProgress], None]]:
     """A line for each step; and on a terminal, a bar below them."""
     from rich import progress as rich
     from rich.console import Console
@@ -146,7 +146,7 @@ def _progress() -> Iterator[Callable[[Progress], None]]:
     columns = (rich.BarColumn(), rich.MofNCompleteColumn(), rich.TimeElapsedColumn(), rich.TimeRemainingColumn())
     bar = rich.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
 
-    def show(progress: Progress) -> None:
+    def show(progress: EvaluationProgress) -> None:
         say(progress.message, error=True) if progress.row else complain(progress.message)
         if progress.total and sys.stderr.isatty():
             if not bar.task_ids:

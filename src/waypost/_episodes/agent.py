@@ -11,9 +11,9 @@ from waypost._agent.models import Model
 from waypost._effects.tools import AnyTool
 from waypost._episodes.baseline import Baseline
 from waypost._episodes.contract import Contract
-from waypost._episodes.episode import Episode
 from waypost._episodes.opening import open_episode
-from waypost._episodes.recipe import Recipe, Sandboxed
+from waypost._episodes.owned import OwnedEpisode
+from waypost._episodes.recipe import Recipe, Sandboxed, sandboxed_recipe
 from waypost._episodes.tools import EpisodeRuntime, file_tools
 from waypost._runs.options import RunOptions
 from waypost._runs.run import Run
@@ -23,11 +23,11 @@ from waypost._runtimes.interface import Runtime
 class EpisodeAgent(Agent):
     """An `Agent` whose runs are episodes. `shell` needs no approval, and the runtime dies with this process.
 
-    Takes the arguments of `Agent`. Your own `tools` still run on the host.
-
     Args:
+        model: As for `Agent`.
         baseline: What a new episode is made from; or `Sandboxed()`, to work in the folder given as `workspace`.
         contract: A new episode's terms.
+        options: The other arguments of `Agent`. Your own `tools` still run on the host.
     """
 
     def __init__(
@@ -40,14 +40,15 @@ class EpisodeAgent(Agent):
     ) -> None:
         options.setdefault("shell", "allow")
         super().__init__(model, **options)
-        self._recipe: Recipe | None = baseline._recipe() if isinstance(baseline, Sandboxed) else None
+        self._recipe: Recipe | None = sandboxed_recipe(baseline) if isinstance(baseline, Sandboxed) else None
         self._baseline = None if isinstance(baseline, Sandboxed) else baseline
         self._contract = contract
-        self._episodes: dict[Run, Episode] = {}
+        self._episodes: dict[Run, OwnedEpisode] = {}
 
     @contextlib.contextmanager
     def _open(self, id: str, options: RunOptions) -> Iterator[Run]:
-        baseline, contract = self._baseline, self._contract
+        baseline = self._baseline
+        contract = self._contract
         with open_episode(self._store, id, options, baseline, contract, recipe=self._recipe, start=False) as episode:
             self._episodes[episode.run] = episode
             try:

@@ -40,16 +40,39 @@ class Manifest(Struct, frozen=True, kw_only=True):
         return blake3(msgspec.msgpack.encode(content, order="sorted")).hexdigest(16)
 
 
-class Baseline:
-    """An immutable, task-ready environment. Made by `Baselines.build`; `str()` of it is `NAME@DIGEST`."""
+class StoredBaseline:
+    """A build as the store has it. The public `Baseline` wraps it."""
 
     def __init__(self, manifest: Manifest, built: float) -> None:
-        self._manifest, self._recipe = manifest, manifest.recipe
-        self.name, self.digest = manifest.recipe.name, manifest.digest()
-        self.built: datetime = moment(built)
+        self.manifest = manifest
+        self.recipe = manifest.recipe
+        self.digest = manifest.digest()
+        self.built = moment(built)
 
     def __str__(self) -> str:
-        return f"{self.name}@{self.digest}"
+        return f"{self.recipe.name}@{self.digest}"
+
+    def drifted(self) -> bool:
+        return self.recipe.base == "host" and sandboxes.fingerprint(Base()) != self.manifest.fingerprint
+
+
+class Baseline:
+    """An immutable, task-ready environment. Get one from `Baselines`; `str()` of it is `NAME@DIGEST`.
+
+    Attributes:
+        name: The `name` in its file.
+        digest: A hash of its content, which an unchanged rebuild keeps.
+        built: When it was built.
+    """
+
+    def __init__(self, stored: StoredBaseline) -> None:
+        self._stored = stored
+        self.name: str = stored.recipe.name
+        self.digest: str = stored.digest
+        self.built: datetime = stored.built
+
+    def __str__(self) -> str:
+        return str(self._stored)
 
     def __repr__(self) -> str:
         return f"<Baseline {self}>"
@@ -57,37 +80,41 @@ class Baseline:
     @property
     def settings(self) -> dict[str, Any]:
         """Every key of its file, defaults included, with paths made absolute."""
-        return plain(self._recipe, defaults=True)  # type: ignore[no-any-return]
+        return plain(self._stored.recipe, defaults=True)  # type: ignore[no-any-return]
 
     def drifted(self) -> bool:
         """Whether it stands on the host's system folders, and they have changed since the build."""
-        return self._recipe.base == "host" and sandboxes.fingerprint(Base()) != self._manifest.fingerprint
+        return self._stored.drifted()
 
 
-def save(storage: Storage, manifest: Manifest, batch: Batch) -> Baseline:
-    baseline, parts = Baseline(manifest, now := storage.now()), manifest.parts.values()
+def save(storage: Storage, manifest: Manifest, batch: Batch) -> StoredBaseline:
+    now = storage.now()
+    baseline = StoredBaseline(manifest, now)
+    parts = manifest.parts.values()
     body = msgspec.msgpack.encode(plain(manifest))
     storage.roots.put(Root(f"{_KIND}{baseline}", now, [p.tree for p in parts], [p.times for p in parts], body), batch)
     return find(storage, str(baseline))
 
 
-def stored(storage: Storage, prefix: str = "") -> list[Baseline]:
+def stored(storage: Storage, prefix: str = "") -> list[StoredBaseline]:
     return [_decode(root) for root in storage.roots.list_roots(_KIND + prefix)]
 
 
-def _decode(root: Root) -> Baseline:
+def _decode(root: Root) -> StoredBaseline:
     name = root.name.removeprefix(_KIND)
     try:
-        if (written := msgspec.msgpack.decode(root.body)["format"]) != _FORMAT:
+        written = msgspec.msgpack.decode(root.body)["format"]
+        if written != _FORMAT:
             raise WaypostError(f"Baseline {name} has format {written}; this waypost reads {_FORMAT}. Upgrade waypost.")
-        if str(baseline := Baseline(msgspec.msgpack.decode(root.body, type=Manifest), root.time)) == name:
+        baseline = StoredBaseline(msgspec.msgpack.decode(root.body, type=Manifest), root.time)
+        if str(baseline) == name:
             return baseline
     except (msgspec.MsgspecError, KeyError, TypeError):
         pass
     raise StoreDamaged(f"The record of baseline {name} is damaged. Restore a backup, or build it in a new store.")
 
 
-def find(storage: Storage, reference: str | Baseline) -> Baseline:
+def find(storage: Storage, reference: str | Baseline) -> StoredBaseline:
     """`NAME` is that name's latest build. The start of a digest will do."""
     name, _, digest = str(reference).partition("@")
     found = stored(storage, f"{name}@{digest}") if str(reference).isprintable() else []
@@ -100,7 +127,7 @@ def find(storage: Storage, reference: str | Baseline) -> Baseline:
     return found[0]
 
 
-def forget(storage: Storage, baseline: Baseline) -> None:
+def forget(storage: Storage, baseline: StoredBaseline) -> None:
     """The cache goes first: a kill in between leaves a baseline that can be deleted again."""
     cache = cache_folder(storage, baseline)
     (cache / "boot").unlink(missing_ok=True)
@@ -109,16 +136,17 @@ def forget(storage: Storage, baseline: Baseline) -> None:
     storage.roots.delete(f"{_KIND}{baseline}")
 
 
-def cache_folder(storage: Storage, baseline: Baseline) -> Path:
+def cache_folder(storage: Storage, baseline: StoredBaseline) -> Path:
     return storage.folder / "baselines" / baseline.digest
 
 
-def unpacked(storage: Storage, baseline: Baseline) -> Path:
+def unpacked(storage: Storage, baseline: StoredBaseline) -> Path:
     """The baseline's cache, filled. It is never synced, so it is trusted only until the machine restarts."""
     cache = cache_folder(storage, baseline)
     cache.mkdir(parents=True, exist_ok=True)
     with locked(cache):
-        mark, parts = cache / "boot", {n: p for n, p in baseline._manifest.parts.items() if n != "workspace"}
+        mark = cache / "boot"
+        parts = {n: p for n, p in baseline.manifest.parts.items() if n != "workspace"}
         if not (mark.exists() and mark.read_text() == boot_id() and all((cache / name).is_dir() for name in parts)):
             mark.unlink(missing_ok=True)
             sandboxes.forget(cache / "runtime")
@@ -154,7 +182,8 @@ def bare_spec(manifest: Manifest, cache: Path, home: Path) -> Spec:
 
 def store_covers(spec: Spec, storage: Storage, cache: Path) -> tuple[Mount, ...]:
     """An empty folder over the store, wherever a bind would show it: it holds hidden tests and other episodes."""
-    empty, store = cache / "empty", storage.folder
+    empty = cache / "empty"
+    store = storage.folder
     holders = [bind for bind in spec.binds() if bind.source in store.parents]
     if holders:
         empty.mkdir(exist_ok=True)

@@ -15,7 +15,7 @@ from waypost._base.errors import UsageError, WaypostError
 from waypost._base.secrets import Secrets
 from waypost._base.text import clip
 from waypost._episodes import folders
-from waypost._episodes.baseline import Baseline, Manifest, bare_spec, save, store_covers, unpacked
+from waypost._episodes.baseline import Manifest, StoredBaseline, bare_spec, save, store_covers, unpacked
 from waypost._episodes.folders import Packed
 from waypost._episodes.recipe import WORKDIR, Recipe, plain
 from waypost._episodes.services import last_words, shell
@@ -31,9 +31,10 @@ from waypost._workspace.restore import restore
 Listener = Callable[[bytes], object] | None
 
 
-def build(storage: Storage, known: dict[str, str], recipe: Recipe, on_output: Listener) -> Baseline:
+def build(storage: Storage, known: dict[str, str], recipe: Recipe, on_output: Listener) -> StoredBaseline:
     secrets = Secrets(known | storage.secrets | secret_values(recipe.secrets, known, required=False))
-    if (path := secrets.locate(plain(recipe))) is not None:
+    path = secrets.locate(plain(recipe))
+    if path is not None:
         raise UsageError(f"`{'.'.join(map(str, path))}` holds a secret, which would be stored. Name it in `secrets`.")
     batch = Batch(storage.blobs)
     try:
@@ -53,13 +54,19 @@ def build(storage: Storage, known: dict[str, str], recipe: Recipe, on_output: Li
 
 class _Build:
     def __init__(self, storage: Storage, secrets: Secrets, recipe: Recipe, batch: Batch, scratch: Path) -> None:
-        self.storage, self.secrets, self.recipe, self.batch, self.scratch = storage, secrets, recipe, batch, scratch
+        self.storage = storage
+        self.secrets = secrets
+        self.recipe = recipe
+        self.batch = batch
+        self.scratch = scratch
 
     def pack(self, folder: Path, what: str) -> Packed:
         return folders.pack(folder, self.batch, self.secrets.needles, self.storage.folder, what)
 
     def run(self, on_output: Listener) -> Manifest:
-        recipe, scratch, parts = self.recipe, self.scratch, {}
+        recipe = self.recipe
+        scratch = self.scratch
+        parts = {}
         kind, _, source = recipe.base.partition(":")
         base = Base("image", source) if kind == "image" else Base()
         fingerprint = "" if kind == "rootfs" else sandboxes.fingerprint(base, recipe.runtime)  # type: ignore[arg-type]
@@ -76,7 +83,8 @@ class _Build:
         spec = replace(spec, cache=scratch / "cache", label="build", mounts=mounts, network=recipe.setup_network)
         workspace = self._seed(spec)
         if recipe.setup:
-            (layer := scratch / "layer").mkdir()
+            layer = scratch / "layer"
+            layer.mkdir()
             self._set_up(replace(spec, workspace=workspace, persist={"/": layer}), on_output)
             parts["layer"] = self.pack(layer, "what set-up wrote")
         parts["workspace"] = self.pack(workspace, "the workspace")
@@ -84,7 +92,8 @@ class _Build:
 
     def _seed(self, spec: Spec) -> Path:
         """The base's own `workdir`, with the fixtures over it."""
-        folder, recipe = self.scratch / "workspace", self.recipe
+        folder = self.scratch / "workspace"
+        recipe = self.recipe
         if recipe.workdir != WORKDIR:  # a persisted folder starts as a copy of the base's, if that has one
             sandboxes.start(replace(spec, workdir="/", persist={recipe.workdir: folder})).stop()
         folder.mkdir(exist_ok=True)
@@ -106,7 +115,8 @@ class _Build:
         return self.batch.put(trees.encode_listing([entries[name] for name in sorted(entries)]))
 
     def _set_up(self, spec: Spec, on_output: Listener) -> None:
-        recipe, tail = self.recipe, bytearray()
+        recipe = self.recipe
+        tail = bytearray()
         until = time.monotonic() + recipe.setup_seconds
 
         def hear(data: bytes) -> None:

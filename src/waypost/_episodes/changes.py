@@ -61,10 +61,11 @@ def review_workspace(
     """Tests, and what a test runner loads, are put back unless `may_change` names them."""
     changed = _changed(batch, first, last)
     patterns = [pattern for pattern in may_change or () if not _is_outside(pattern)]
-    allows, is_cache = _matcher(patterns), _matcher(_CACHES)
-    forbidden = {
-        path for path, is_folder in changed.items() if may_change is not None and not allows(path + "/" * is_folder)
-    }
+    allows = _matcher(patterns)
+    is_cache = _matcher(_CACHES)
+    forbidden: set[str] = set()
+    if may_change is not None:
+        forbidden = {path for path, is_folder in changed.items() if not allows(_as_matched(path, is_folder))}
     harmless = {path for path in forbidden if is_cache(path) or path.startswith(_GIT)}
     guard = _Guard(batch, first, last, command, hidden)
     is_named = _matcher(p for p in patterns if p.startswith("!") or p in _EVERYTHING or guard.is_named_by(p))
@@ -92,11 +93,12 @@ def review_persisted(
     The trees are of the run's whole folder, and `roots` are the baseline's `persist`.
     """
     allows = _matcher(p.replace(_OUTSIDE, "/", 1) for p in may_change if _is_outside(p) or p in _EVERYTHING)
-    paths, places = set(), set()
+    paths = set()
+    places = set()
     for path, is_folder in _changed(batch, first, last).items():
         part, _, inner = path.partition("/")
         inner = inner.replace(f"/{DELETED}", "/").removeprefix(DELETED) if part == "layer" else inner
-        if part in ("persist", "layer") and inner and not allows(inner + "/" * is_folder):
+        if part in ("persist", "layer") and inner and not allows(_as_matched(inner, is_folder)):
             paths.add(path)
             holders = (root[1:] for root in roots if f"/{inner}/".startswith(f"{root}/"))
             places.add(_OUTSIDE + next(holders, inner.partition("/")[0]))
@@ -114,8 +116,11 @@ class _Guard:
     """Knows the paths by which an agent could change the question instead of answering it."""
 
     def __init__(self, batch: Batch, first: bytes, last: bytes, command: str, hidden: Collection[str]) -> None:
-        self._batch, self._first, self._last = batch, first, last
-        self._is_test, self._is_hook = _matcher(_TEST_FOLDERS + _TEST_FILES), _matcher(_HOOKS)
+        self._batch = batch
+        self._first = first
+        self._last = last
+        self._is_test = _matcher(_TEST_FOLDERS + _TEST_FILES)
+        self._is_hook = _matcher(_HOOKS)
         self._scripts = set(filter(_SCRIPT.fullmatch, map(posixpath.basename, words_of(command))))
         files = (os.fsdecode(path) for path, entry in trees.walk(batch, first) if entry.kind == trees.FILE)
         # Where a task came with no tests, the only ones to run are the agent's.
@@ -143,7 +148,8 @@ class _Guard:
 
     def _pytest_settings(self, tree: bytes, path: str) -> object:
         """What cannot be read counts as a setting, so that any change to it is put back."""
-        if not (entry := trees.find(self._batch, tree, os.fsencode(path))):
+        entry = trees.find(self._batch, tree, os.fsencode(path))
+        if not entry:
             return None
         if entry.kind != trees.FILE or entry.size > _MOST_SETTINGS_BYTES:
             return entry
@@ -152,10 +158,18 @@ class _Guard:
         own = [section.strip() for section in sections if re.match(r"\[\s*(tool[:.])?pytest", section)]
         if not path.endswith(".toml"):
             return own or None
-        for source in [text, "\n".join(own)] if tree == self._first else [text]:  # the task may be to mend the file
+        sources = [text]
+        if tree == self._first:  # the task may be to mend the file
+            sources.append("\n".join(own))
+        for source in sources:
             with contextlib.suppress(ValueError, AttributeError, RecursionError):
                 return tomllib.loads(source).get("tool", {}).get("pytest")
         return entry
+
+
+def _as_matched(path: str, is_folder: bool) -> str:
+    """A pattern knows a folder by its last slash."""
+    return f"{path}/" if is_folder else path
 
 
 def _is_outside(pattern: str) -> bool:
@@ -203,13 +217,15 @@ def _revert(batch: Batch, first: bytes, last: bytes, paths: Collection[str]) -> 
     """`last`, with each path as it is in `first`. Done on trees, where no link of the agent's can lead astray."""
     if not paths:
         return last
-    olds, entries = ({entry.name: entry for entry in trees.listing(batch, tree)} for tree in (first, last))
+    olds = {entry.name: entry for entry in trees.listing(batch, first)}
+    entries = {entry.name: entry for entry in trees.listing(batch, last)}
     below = defaultdict[bytes, set[str]](set)
     for path in paths:
         head, _, rest = path.partition("/")
         below[os.fsencode(head)].add(rest)
     for name, rests in below.items():
-        entry, now = olds.get(name), entries.pop(name, None)
+        entry = olds.get(name)
+        now = entries.pop(name, None)
         if "" not in rests:
             tree = _revert(batch, trees.inside(entry), trees.inside(now), rests)
             folder = next((one for one in (now, entry) if one and one.kind == trees.FOLDER), None)

@@ -8,35 +8,35 @@ import os
 from collections.abc import Callable, Iterator
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Unpack
+from typing import Unpack
 
 from msgspec import Struct
 
 from waypost._base.errors import RunNotFound, StoreDamaged, UsageError, warn
 from waypost._base.machine import host_name
 from waypost._episodes import baseline as baselines
+from waypost._episodes import finishing
 from waypost._episodes.baseline import Baseline
+from waypost._episodes.build import build
 from waypost._episodes.contract import Contract, EpisodeFacts, facts_in
 from waypost._episodes.episode import Episode
 from waypost._episodes.made_folder import workspace_in
 from waypost._episodes.opening import baseline_of, open_episode
+from waypost._episodes.proof import BaselineFinding, prove
 from waypost._episodes.recipe import read_recipe
+from waypost._episodes.verifier import EpisodeVerdict
 from waypost._journal.records import EPISODE
 from waypost._runs.options import RunOptions
 from waypost._runs.sandboxed import sandbox_home, sandbox_label
 from waypost._runs.store import Store
 from waypost._runs.views import RunView
 from waypost._runtimes import sandboxes
+from waypost._runtimes.probes import Probe, probe_each
 from waypost._runtimes.scratch import clear_scratch
-
-if TYPE_CHECKING:
-    from waypost._episodes.proof import Finding
-    from waypost._episodes.verifier import EpisodeVerdict
-    from waypost._runtimes.probes import Probe
 
 
 class EpisodeInfo(Struct, frozen=True, kw_only=True):
-    """`state` is running, stopped, detached or finished. `status` is the run's."""
+    """How an episode stands. `state` is running, stopped, detached or finished. `status` is the run's."""
 
     id: str
     state: str
@@ -56,7 +56,8 @@ class EpisodeInfo(Struct, frozen=True, kw_only=True):
 def _views(store: Store) -> Iterator[tuple[RunView, EpisodeFacts]]:
     for run in store.runs():
         try:
-            if EPISODE in (view := store.read(run.id))._recorded:
+            view = store.read(run.id)
+            if EPISODE in view._recorded:
                 yield view, facts_in(view._recorded, view.id, view._fold.trace)
         except RunNotFound:
             pass
@@ -65,45 +66,59 @@ def _views(store: Store) -> Iterator[tuple[RunView, EpisodeFacts]]:
 
 
 class Baselines:
-    """The baselines of a store, by default `Store()`. `NAME` means that name's latest build."""
+    """Builds and keeps the environments that episodes start from.
+
+    Args:
+        store: Where they are kept; by default `Store()`.
+    """
 
     def __init__(self, store: Store | None = None) -> None:
         self._store = store or Store()
 
     def build(self, file: str | os.PathLike[str], *, on_output: Callable[[bytes], object] | None = None) -> Baseline:
-        """Build from a TOML file. `on_output` hears the set-up commands. Earlier builds and their episodes stay."""
-        from waypost._episodes.build import build
+        """Build a baseline. Earlier builds of its name, and their episodes, stay.
 
-        return build(self._store._storage, self._store._secrets, read_recipe(file), on_output)
+        Args:
+            file: The TOML file that describes it.
+            on_output: Gets the output of the set-up commands as it comes.
+        """
+        return Baseline(build(self._store._storage, self._store._secrets, read_recipe(file), on_output))
 
     def get(self, name: str) -> Baseline:
-        """By `NAME` or `NAME@DIGEST`."""
-        return baselines.find(self._store._storage, name)
+        """Find a build. `name` is `NAME@DIGEST`, or `NAME` for that name's latest."""
+        return Baseline(baselines.find(self._store._storage, name))
 
     def list(self) -> builtins.list[Baseline]:
         """Every build, the latest first."""
-        return baselines.stored(self._store._storage)
+        return [Baseline(stored) for stored in baselines.stored(self._store._storage)]
 
     def delete(self, name: str | Baseline) -> builtins.list[Baseline]:
-        """Delete one build, or with a bare `NAME` all of that name. Refused while an episode stands on one."""
-        storage, found = self._store._storage, self.get(str(name))
+        """Delete builds, and return them. Refused while an episode stands on one.
+
+        Args:
+            name: One build, or a bare `NAME` for all of that name.
+        """
+        storage = self._store._storage
+        found = baselines.find(storage, name)
         doomed = [found] if "@" in str(name) else baselines.stored(storage, f"{name}@")
         for view, facts in _views(self._store):
             if facts.baseline in map(str, doomed):
                 raise UsageError(f"Episode {view.id} stands on {facts.baseline}. Delete its episodes first.")
         for baseline in doomed:
             baselines.forget(storage, baseline)
-        return doomed
+        return [Baseline(baseline) for baseline in doomed]
 
-    def check(self, name: str | Baseline) -> builtins.list[Finding]:
-        """Try resume, reset and deletion on throw-away episodes. Each finding has `test`, `passed` and `residue`."""
-        from waypost._episodes.proof import prove
-
-        return prove(Episodes(self._store), self.get(str(name)))
+    def check(self, name: str | Baseline) -> builtins.list[BaselineFinding]:
+        """Try resume, reset and deletion on throw-away episodes of the baseline `name`: one finding for each."""
+        return prove(self._store, baselines.find(self._store._storage, name))
 
 
 class Episodes:
-    """The episodes of a store, by default `Store()`. Threads may share it."""
+    """Makes, resumes, judges and deletes episodes: runs that work in a sandbox. Threads may share it.
+
+    Args:
+        store: Where they are kept; by default `Store()`.
+    """
 
     def __init__(self, store: Store | None = None) -> None:
         self._store = store or Store()
@@ -120,15 +135,16 @@ class Episodes:
     ) -> Episode:
         """Create the episode, or resume it, and be its one writer until it is closed.
 
-        Takes the options of `Store.run`, but for `workspace`.
-
         Args:
-            baseline: Needed to create it. A different one for an existing episode is refused; so is a different
-                `contract`.
+            id: The episode's id, which is also its run's.
+            baseline: Needed to create it. A different one for an existing episode is refused.
+            contract: A new episode's terms. A different one for an existing episode is refused.
             start: Whether to start a runtime, if none is running.
             keep_running: Whether a runtime started here outlives the `Episode` and this process, until `stop`.
+            options: Those of `Store.run`, but for `workspace`.
         """
-        return open_episode(self._store, id, options, baseline, contract, start=start, keep_running=keep_running)
+        owned = open_episode(self._store, id, options, baseline, contract, start=start, keep_running=keep_running)
+        return Episode(owned)
 
     def create(
         self,
@@ -139,20 +155,26 @@ class Episodes:
         keep_running: bool = False,
         **options: Unpack[RunOptions],
     ) -> Episode:
-        """As `open`, but an id that is taken is refused."""
-        return open_episode(self._store, id, options, baseline, contract, keep_running=keep_running, only_new=True)
+        """Create an episode and start it. The arguments are those of `open`, but an id that is taken is refused."""
+        owned = open_episode(self._store, id, options, baseline, contract, keep_running=keep_running, only_new=True)
+        return Episode(owned)
 
     def attach(
         self, id: str, *, force: bool = False, keep_running: bool = False, **options: Unpack[RunOptions]
     ) -> Episode:
         """Bring an episode's files to this machine and start it.
 
-        `force` takes it from a machine where it was left running, as of its last checkpoint.
+        Args:
+            id: The episode.
+            force: Take it from a machine where it was left running, as of its last checkpoint.
+            keep_running: As for `open`.
+            options: As for `open`.
         """
-        return open_episode(self._store, id, options, keep_running=keep_running, force=force, event="attach")
+        owned = open_episode(self._store, id, options, keep_running=keep_running, force=force, event="attach")
+        return Episode(owned)
 
     def inspect(self, id: str) -> EpisodeInfo:
-        """Needs no lease."""
+        """How the episode `id` stands. This only reads, so it works while another process owns the episode."""
         view = self._store.read(id)
         return self._info(view, facts_in(view._recorded, id, view._fold.trace), self._running())
 
@@ -165,17 +187,23 @@ class Episodes:
         return {sandbox.label: sandbox.id for sandbox in sandboxes.find(sandbox_home(self._store._storage))}
 
     def _info(self, view: RunView, facts: EpisodeFacts, running: dict[str, str]) -> EpisodeInfo:
-        storage, runtime = self._store._storage, running.get(sandbox_label(view._run))
+        storage = self._store._storage
+        runtime = running.get(sandbox_label(view._run))
         if facts.state == "running" and not runtime:
             elsewhere = facts.machine not in ("", host_name()) or (storage.shared and view.status == "running")
             runtime = facts.runtime if elsewhere else None
+        state = facts.state
+        if runtime:
+            state = "running"
+        elif state == "running":
+            state = "stopped"
         folder = None
         if view.workspace and view.workspace.is_dir():
             with contextlib.suppress(UsageError):  # its baseline was deleted just as it was made
-                folder = workspace_in(view.workspace, baseline_of(storage, facts)._recipe)
+                folder = workspace_in(view.workspace, baseline_of(storage, facts).recipe)
         return EpisodeInfo(
             id=view.id,
-            state="running" if runtime else "stopped" if facts.state == "running" else facts.state,
+            state=state,
             status=view.status,
             seq=view.seq,
             time=view.checkpoint.time,
@@ -201,42 +229,31 @@ class Episodes:
         """Stop it, judge a copy of its files in a fresh runtime, and apply its retention. It is judged only once.
 
         Args:
+            id: The episode.
             verify: The verifier, if the contract names none.
             verify_files: A folder to lay over the copy, after the contract's own.
             verify_seconds: In place of the contract's.
             out: A new folder for `verdict.json` and `artifacts/`.
         """
-        from waypost._episodes.finishing import finish
-
-        return finish(self._store, id, verify=verify, verify_files=verify_files, verify_seconds=verify_seconds, out=out)
+        return finishing.finish(
+            self._store, id, verify=verify, verify_files=verify_files, verify_seconds=verify_seconds, out=out
+        )
 
     def verdict(self, id: str) -> EpisodeVerdict:
-        """That of a finished episode, also once retention has deleted its run."""
-        from waypost._episodes.finishing import find
-
-        if not (kept := find(self._store, id)):
+        """The verdict on the finished episode `id`, also once retention has deleted its run."""
+        kept = finishing.find(self._store, id)
+        if not kept:
             raise UsageError(f"Run {id} has no verdict. `waypost episode finish {id}` judges an episode.")
         return kept.verdict
 
     def delete(self, id: str) -> None:
-        """End its runtime, and delete its run, its verdict and the files that waypost made. `gc` frees the blobs."""
-        from waypost._episodes.finishing import forget
-
-        try:
-            self._delete_run(id)
-        except RunNotFound:
-            if not forget(self._store, id):
-                raise
-        forget(self._store, id)
-
-    def _delete_run(self, id: str) -> None:
-        view = self._store.read(id)
-        facts_in(view._recorded, id, view._fold.trace)
-        self._store.delete(id)
+        """Delete the episode `id`: its runtime, run, verdict and the files that waypost made. `gc` frees the blobs."""
+        finishing.delete(self._store, id)
 
     def sweep(self) -> builtins.list[str]:
         """Clear away what killed processes left on this machine. Returns the episodes whose runtime it ended."""
-        storage, ended = self._store._storage, []
+        storage = self._store._storage
+        ended = []
         clear_scratch(storage.folder)
         for sandbox in sandboxes.recorded(sandbox_home(storage)):
             start, _, number = sandbox.label.rpartition("-")
@@ -257,7 +274,5 @@ class Episodes:
 
     @staticmethod
     def doctor(*runtimes: str) -> builtins.list[Probe]:
-        """Try those runtimes, or all. Each answer has `runtime`, `works`, `detail`, `fix` and `limits`."""
-        from waypost._runtimes.probes import probe_each
-
+        """Find out which sandboxes work on this machine, by trying them. `runtimes` names some; by default, all."""
         return list(probe_each(runtimes))

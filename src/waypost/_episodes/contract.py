@@ -13,7 +13,7 @@ from blake3 import blake3
 from msgspec import Struct
 
 from waypost._base.errors import UsageError, WaypostError
-from waypost._episodes.baseline import Baseline
+from waypost._episodes.baseline import StoredBaseline
 from waypost._episodes.recipe import Recipe, plain
 from waypost._journal.records import EPISODE
 from waypost._runs.options import check_positive
@@ -33,6 +33,15 @@ def checked_patterns(given: Sequence[str]) -> tuple[str, ...]:
     if absolute := [pattern for pattern in patterns if pattern.startswith("/workspace/")]:
         raise ValueError(f"patterns start at the workspace, so leave /workspace out of {absolute[0]!r}")
     return patterns
+
+
+def _contract_patterns(name: str, patterns: object) -> tuple[str, ...]:
+    if not isinstance(patterns, list | tuple) or not all(isinstance(pattern, str) for pattern in patterns):
+        raise UsageError(f"The contract's {name} is {patterns!r:.60}. Give a list of patterns.")
+    try:
+        return checked_patterns(patterns)
+    except ValueError as error:
+        raise UsageError(f"The contract's {name} has a bad pattern: {error}. Correct it.") from None
 
 
 class Contract(Struct, frozen=True, kw_only=True):
@@ -67,19 +76,14 @@ class Contract(Struct, frozen=True, kw_only=True):
         for name in ("owner", "revision", "verify", "verify_files"):
             if not isinstance(getattr(self, name), str | None):
                 raise UsageError(f"The contract's {name} is {getattr(self, name)!r:.60}. Give text.")
-        for name in ("may_change", "artifacts"):
-            if (patterns := getattr(self, name)) is None and name == "may_change":
-                continue
-            if not isinstance(patterns, list | tuple) or not all(isinstance(pattern, str) for pattern in patterns):
-                raise UsageError(f"The contract's {name} is {patterns!r:.60}. Give a list of patterns.")
-            try:
-                msgspec.structs.force_setattr(self, name, checked_patterns(patterns))
-            except ValueError as error:
-                raise UsageError(f"The contract's {name} has a bad pattern: {error}. Correct it.") from None
+        if self.may_change is not None:
+            msgspec.structs.force_setattr(self, "may_change", _contract_patterns("may_change", self.may_change))
+        msgspec.structs.force_setattr(self, "artifacts", _contract_patterns("artifacts", self.artifacts))
         if self.retain not in ("workspace", "artifacts", "nothing"):
             raise UsageError(f"retain is {self.retain!r:.60}. Use 'workspace', 'artifacts' or 'nothing'.")
         for name in ("verify_seconds", "retain_seconds"):
-            check_positive(name, seconds := getattr(self, name))
+            seconds = getattr(self, name)
+            check_positive(name, seconds)
             if seconds is not None:
                 msgspec.structs.force_setattr(self, name, float(min(seconds, _FOR_EVER)))
 
@@ -100,10 +104,11 @@ class EpisodeFacts(Struct, frozen=True, kw_only=True):
     machine: str = ""  # where a runtime was left running with no owner
 
 
-def stage_facts(session: Session, facts: EpisodeFacts, baseline: Baseline) -> None:
+def stage_facts(session: Session, facts: EpisodeFacts, baseline: StoredBaseline) -> None:
     """For the next checkpoint, with the versions that every checkpoint records. Without a storage id, it gets one."""
     facts = msgspec.structs.replace(facts, storage=facts.storage or os.urandom(8).hex())
-    recipe, setup = baseline._recipe, session.fold.setup
+    recipe = baseline.recipe
+    setup = session.fold.setup
     policy = [recipe.runtime, recipe.network, recipe.mounts, recipe.limits, recipe.secrets, recipe.user, facts.contract]
     versions = {
         "baseline": str(baseline),

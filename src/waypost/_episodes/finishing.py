@@ -17,9 +17,9 @@ from msgspec.structs import replace
 from waypost._base import faults
 from waypost._base.errors import RunNotFound, StoreDamaged, UsageError, WaypostError
 from waypost._episodes.contract import Contract, facts_in
-from waypost._episodes.episode import Episode
 from waypost._episodes.opening import open_episode
 from waypost._episodes.overlay import Files, is_plain_path, read_folder
+from waypost._episodes.owned import OwnedEpisode
 from waypost._episodes.verifier import EpisodeVerdict, judge
 from waypost._runs import options
 from waypost._runs.store import Store
@@ -28,7 +28,9 @@ from waypost._runtimes.folders import once
 from waypost._storage.blobs import Batch
 from waypost._storage.roots import Root
 
-_VERDICT, _KIND, _FORMAT = "episode_verdict", "verdict:", 1
+_VERDICT = "episode_verdict"
+_KIND = "verdict:"
+_FORMAT = 1
 
 
 class Kept(Struct, frozen=True, kw_only=True):
@@ -42,7 +44,8 @@ class Kept(Struct, frozen=True, kw_only=True):
 
 def _decode(data: bytes) -> Kept:
     with contextlib.suppress(msgspec.MsgspecError):
-        if (kept := msgspec.msgpack.decode(data, type=Kept)).format == _FORMAT:
+        kept = msgspec.msgpack.decode(data, type=Kept)
+        if kept.format == _FORMAT:
             return kept
     raise WaypostError("A verdict is stored in a form that this waypost cannot read. Upgrade waypost.")
 
@@ -64,7 +67,8 @@ def find(store: Store, id: str) -> Kept | None:
     try:
         return kept_in(store.read(id))
     except RunNotFound:
-        if not (roots := _roots(store, id)):
+        roots = _roots(store, id)
+        if not roots:
             raise
         return max((_decode(store._storage.blobs.read(root.body)) for root in roots), key=lambda k: k.verdict.time)
 
@@ -73,9 +77,9 @@ def hidden_files(contract: Contract) -> Files:
     return read_folder(Path(contract.verify_files)) if contract.verify_files else {}
 
 
-def conclude(episode: Episode, command: str | None, hidden: Files, seconds: float) -> Kept:
+def conclude(episode: OwnedEpisode, command: str | None, hidden: Files, seconds: float) -> Kept:
     """Stop, judge, and commit the verdict."""
-    session = episode._session
+    session = episode.session
     episode.stop()
     if session.has_staged():
         episode.run.checkpoint()
@@ -84,9 +88,9 @@ def conclude(episode: Episode, command: str | None, hidden: Files, seconds: floa
     brief = {"status": verdict.status, "score": verdict.score, "ref": session.keep(msgspec.msgpack.encode(kept)).hex()}
     session.staged.blobs += tuple(refs)
     session.stage_setup(options=session.fold.setup.options | {_VERDICT: brief})
-    episode._stage(state="finished")
+    episode.stage_facts(state="finished")
     reason = f"{verdict.status}: {verdict.reason}"
-    episode._step(lambda: session.commit("finish", files=False, status="done", reason=reason))
+    episode.step(lambda: session.commit("finish", files=False, status="done", reason=reason))
     return kept
 
 
@@ -104,27 +108,40 @@ def finish(
         raise UsageError("The verifier is empty or holds a NUL. Give a shell command.")
     store._expire()
     folder = None if out is None else Path(os.path.realpath(out))
-    if (kept := find(store, id)) is None:
-        if folder:
-            _check_empty(folder)
-        view = store.read(id)
-        contract = facts_in(view._recorded, id, view._fold.trace).contract
-        if verify and contract.verify not in (None, verify):
-            raise UsageError(f"The contract of episode {id} has its own verifier, which cannot change. Give none.")
-        if contract.artifacts and contract.retain == "nothing" and not folder:
-            raise UsageError(f"Episode {id} retains nothing, so its artifacts must leave now. Name an --out folder.")
-        files = hidden_files(contract) | ({} if verify_files is None else read_folder(Path(verify_files)))
-        as_it_was: options.RunOptions = {"state_version": view._fold.setup.state_version}
-        with open_episode(store, id, as_it_was, start=False) as episode:
-            kept = kept_in(store.read(id))  # another process may have been quicker
-            kept = kept or conclude(
-                episode, verify or contract.verify, files, verify_seconds or contract.verify_seconds
-            )
+    kept = find(store, id)
+    if kept is None:
+        kept = _judge_now(store, id, verify, verify_files, verify_seconds, folder)
     if folder:
         export(store, kept, folder)
     faults.reach("finish.exported")
     _retain(store, id, kept, exported=bool(folder))
     return kept.verdict
+
+
+def _judge_now(
+    store: Store,
+    id: str,
+    verify: str | None,
+    verify_files: options.Path | None,
+    verify_seconds: float | None,
+    folder: Path | None,
+) -> Kept:
+    if folder:
+        _check_empty(folder)
+    view = store.read(id)
+    contract = facts_in(view._recorded, id, view._fold.trace).contract
+    if verify and contract.verify not in (None, verify):
+        raise UsageError(f"The contract of episode {id} has its own verifier, which cannot change. Give none.")
+    if contract.artifacts and contract.retain == "nothing" and not folder:
+        raise UsageError(f"Episode {id} retains nothing, so its artifacts must leave now. Name an --out folder.")
+    files = hidden_files(contract)
+    if verify_files is not None:
+        files |= read_folder(Path(verify_files))
+    as_it_was: options.RunOptions = {"state_version": view._fold.setup.state_version}
+    with open_episode(store, id, as_it_was, start=False) as episode:
+        if kept := kept_in(store.read(id)):  # another process was quicker
+            return kept
+        return conclude(episode, verify or contract.verify, files, verify_seconds or contract.verify_seconds)
 
 
 def _check_empty(folder: Path) -> None:
@@ -147,7 +164,8 @@ def export(store: Store, kept: Kept, folder: Path) -> None:
         for artifact, ref in zip(verdict.artifacts, kept.refs, strict=True):
             if not is_plain_path(artifact.path):
                 raise StoreDamaged(f"The verdict on {verdict.episode} names {artifact.path!r}. Run `waypost verify`.")
-            (path := draft / "artifacts" / artifact.path).parent.mkdir(parents=True, exist_ok=True)
+            path = draft / "artifacts" / artifact.path
+            path.parent.mkdir(parents=True, exist_ok=True)
             with open(path, "wb") as file:
                 file.writelines(store._storage.blobs.stream(ref))
                 os.fchmod(file.fileno(), 0o755 if artifact.executable else 0o644)
@@ -183,13 +201,24 @@ def _retain(store: Store, id: str, kept: Kept, *, exported: bool) -> None:
 
 
 def _delete_run(store: Store, id: str) -> None:
-    from waypost._episodes.collections import Episodes
+    view = store.read(id)
+    facts_in(view._recorded, id, view._fold.trace)  # refuses a run that is no episode
+    store.delete(id)
 
-    Episodes(store)._delete_run(id)
+
+def delete(store: Store, id: str) -> None:
+    """Delete an episode's run and its verdicts. It is enough that either is there."""
+    try:
+        _delete_run(store, id)
+    except RunNotFound:
+        if not _forget(store, id):
+            raise
+    _forget(store, id)
 
 
-def forget(store: Store, id: str) -> bool:
+def _forget(store: Store, id: str) -> bool:
     """Drop the verdicts and artifacts that episodes of this id have left. False if there were none."""
-    for root in (roots := _roots(store, id)):
+    roots = _roots(store, id)
+    for root in roots:
         store._storage.roots.delete(root.name)
     return bool(roots)

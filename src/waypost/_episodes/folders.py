@@ -22,7 +22,8 @@ class Packed(Struct, frozen=True):
 
 
 def pack(folder: Path, batch: Batch, needles: Sequence[bytes], store: Path, what: str) -> Packed:
-    root, node = os.fsencode(folder), Node()
+    root = os.fsencode(folder)
+    node = Node()
     own = os.fsencode(store.relative_to(folder)) if store.is_relative_to(folder) else None
     scan = Scan(root, batch, needles, lambda path, _: IGNORED if path == own else None, None, set())
     scan.run(node, None)

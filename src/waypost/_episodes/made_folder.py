@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from waypost._base import faults
-from waypost._episodes.baseline import Baseline
+from waypost._episodes.baseline import StoredBaseline
 from waypost._episodes.pristine import Pristine
 from waypost._episodes.recipe import Recipe
 from waypost._journal.records import Folder
@@ -24,14 +24,16 @@ def persisted_in(folder: Path, recipe: Recipe) -> dict[str, Path]:
     """Each persisted path's folder. One that is absent is left so, for the runtime to seed."""
     places = {path: folder / ("layer" if path == "/" else f"persist{path}") for path in recipe.persist}
     for path, place in places.items():
-        (place if path == "/" else place.parent).mkdir(parents=True, exist_ok=True)
+        needed = place if path == "/" else place.parent
+        needed.mkdir(parents=True, exist_ok=True)
     return places
 
 
 class MadeFolder:
-    def __init__(self, session: Session, baseline: Baseline) -> None:
+    def __init__(self, session: Session, baseline: StoredBaseline) -> None:
         self.path = files.made_folder(session.storage, session.run)
-        self._session, self._baseline = session, baseline
+        self._session = session
+        self._baseline = baseline
         self._pristine: Pristine | None = None
         self._used: tuple[Workspace, Folder | None] | None = None  # in the middle of a reset
 
@@ -40,15 +42,19 @@ class MadeFolder:
 
         Until its next commit the journal has none, so a kill on the way brings the next owner here.
         """
-        session, recipe, used = self._session, self._baseline._recipe, self._used
+        session = self._session
+        recipe = self._baseline.recipe
+        used = self._used
         if used and self._pristine and self._pristine.renew():
-            for name in ("persist", "layer") if recipe.persist else ():
-                remove(self.path / name)
-            self._used, (session.workspace, session.fold.folder) = None, used
+            if recipe.persist:
+                remove(self.path / "persist")
+                remove(self.path / "layer")
+            self._used = None
+            session.workspace, session.fold.folder = used
             session.staged.folder = session.fold.folder
             return
         self.drop()
-        first = self._baseline._manifest.parts["workspace"]
+        first = self._baseline.manifest.parts["workspace"]
         self._pristine = Pristine(first, workspace_in(self.path, recipe), session.storage.blobs)
         faults.reach("episode.unpacked")
         self.attach()
@@ -63,7 +69,8 @@ class MadeFolder:
         """Out of the session, so that no checkpoint takes a used folder for a new one."""
         session = self._session
         if session.workspace:
-            self._used, session.workspace = (session.workspace, session.fold.folder), None
+            self._used = (session.workspace, session.fold.folder)
+            session.workspace = None
 
     def drop(self) -> None:
         self.set_aside()

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+from pathlib import Path
 
 from msgspec.structs import replace
 
 from waypost._base.errors import RunBusy, RunNotFound, UsageError, WaypostError, warn
 from waypost._base.machine import boot_id, host_name, user_name
 from waypost._episodes import baseline as baselines
-from waypost._episodes.baseline import Baseline, Manifest
+from waypost._episodes.baseline import Baseline, Manifest, StoredBaseline
 from waypost._episodes.contract import Contract, EpisodeFacts, facts_in, stage_facts
-from waypost._episodes.episode import Episode
+from waypost._episodes.owned import OwnedEpisode
 from waypost._episodes.recipe import Recipe, plain
+from waypost._journal.records import Folder
 from waypost._runs import files, sandboxed
 from waypost._runs.lifecycle import new_trace, open_session
 from waypost._runs.options import RunOptions
@@ -25,9 +27,9 @@ from waypost._runtimes.spec import Base
 from waypost._storage import Storage
 
 
-def baseline_of(storage: Storage, facts: EpisodeFacts) -> Baseline:
+def baseline_of(storage: Storage, facts: EpisodeFacts) -> StoredBaseline:
     if facts.recipe:
-        return Baseline(Manifest(recipe=facts.recipe, fingerprint=sandboxes.fingerprint(Base())), 0)
+        return StoredBaseline(Manifest(recipe=facts.recipe, fingerprint=sandboxes.fingerprint(Base())), 0)
     return baselines.find(storage, facts.baseline)
 
 
@@ -44,7 +46,7 @@ def open_episode(
     only_new: bool = False,
     force: bool = False,
     event: str = "",
-) -> Episode:
+) -> OwnedEpisode:
     """`recipe` stands in for a baseline, to put a sandbox over the folder in `options`."""
     if not isinstance(contract, Contract | None):
         raise UsageError(f"contract is {contract!r:.60}. Give a Contract.")
@@ -53,10 +55,10 @@ def open_episode(
         store._storage.catalog.find(id)
     opening = _Opening(wanted, contract, recipe, only_new, force)
     session = open_session(store._storage, store._secrets, id, options.copy(), prepare=opening.prepare)
-    episode = Episode(Run(session), opening.baseline, opening.sandbox, keep_running=keep_running)
+    episode = OwnedEpisode(Run(session), opening.baseline, opening.sandbox, keep_running=keep_running)
     try:
         if event and not opening.sandbox:
-            episode._stage(machine="")
+            episode.stage_facts(machine="")
             session.commit(event, files=False, reason=f"on {host_name()}")
         if start:
             episode.start()
@@ -72,12 +74,21 @@ def open_episode(
 class _Opening:
     """Runs under the lease, before anything is committed or any file is touched."""
 
-    baseline: Baseline
+    baseline: StoredBaseline
 
     def __init__(
-        self, wanted: Baseline | None, contract: Contract | None, recipe: Recipe | None, only_new: bool, force: bool
+        self,
+        wanted: StoredBaseline | None,
+        contract: Contract | None,
+        recipe: Recipe | None,
+        only_new: bool,
+        force: bool,
     ) -> None:
-        self.wanted, self.contract, self.recipe, self.only_new, self.force = wanted, contract, recipe, only_new, force
+        self.wanted = wanted
+        self.contract = contract
+        self.recipe = recipe
+        self.only_new = only_new
+        self.force = force
         self.created = False
         self.sandbox: Sandbox | None = None
 
@@ -88,20 +99,25 @@ class _Opening:
             raise UsageError("An episode on a baseline has a workspace of its own. Name no folder for it.")
         stage_facts(session, facts, self.baseline)
         sandboxed.prepare(session)
-        if self.created and (path := session.secrets.locate(plain(facts.contract))):
+        path = session.secrets.locate(plain(facts.contract)) if self.created else None
+        if path:
             raise UsageError(f"The contract's {path[0]} holds a secret, which would be stored. Use its variable.")
+        self._adopt_or_end_sandboxes(session, facts)
+        if facts.baseline:
+            if not self.sandbox and self.baseline.drifted():
+                warn(f"The host's system folders have changed since {self.baseline} was built on them. Rebuild it.")
+            _choose_folder(session)
+
+    def _adopt_or_end_sandboxes(self, session: Session, facts: EpisodeFacts) -> None:
         storage = session.storage
         for sandbox in sandboxes.find(sandboxed.sandbox_home(storage), sandboxed.sandbox_label(session.run)):
             if facts.machine and facts.state == "running" and sandbox.id == facts.runtime:
-                self.sandbox, session.tended = sandbox, True
+                self.sandbox = sandbox
+                session.tended = True
             else:
                 sandbox.stop()
         if not self.sandbox:
             sandboxed.end_sandboxes(storage, session.run)
-            if facts.baseline and self.baseline.drifted():
-                warn(f"The host's system folders have changed since {self.baseline} was built on them. Rebuild it.")
-        if facts.baseline:
-            _choose_folder(session)
 
     def _create(self, session: Session) -> EpisodeFacts:
         if not (self.wanted or self.recipe):
@@ -111,16 +127,18 @@ class _Opening:
         session.options["trace"] = trace = new_trace(session.options.get("trace"))
         facts = EpisodeFacts(baseline=str(self.wanted or ""), recipe=self.recipe, contract=Contract(), trace=trace)
         self.baseline = self.wanted or baseline_of(session.storage, facts)
-        first = self.baseline._manifest.parts.get("workspace")
+        first = self.baseline.manifest.parts.get("workspace")
         usual = Contract(
             owner=session.options.get("owner") or user_name(), revision=first.tree.hex()[:32] if first else None
         )
         contract = _completed(self.contract or usual, usual)
-        return replace(facts, contract=contract, secrets=self.baseline._recipe.secrets)
+        return replace(facts, contract=contract, secrets=self.baseline.recipe.secrets)
 
     def _resume(self, session: Session) -> EpisodeFacts:
-        id, fold = session.run.id, session.fold
-        half_made = session.lease.abandoned and fold.last.kind == "create"  # by a killed process: this one finishes it
+        id = session.run.id
+        fold = session.fold
+        # By a killed process: this one finishes it.
+        half_made = bool(session.lease.abandoned and fold.last.kind == "create")
         if self.only_new and not half_made:
             raise UsageError(f"There is already a run {id}. Choose another id, or start or reset that episode.")
         facts = facts_in(fold.setup.options, id, fold.trace)
@@ -147,9 +165,14 @@ def _completed(contract: Contract, usual: Contract) -> Contract:
 
 def _choose_folder(session: Session) -> None:
     """Nobody's work is in a folder that waypost made, so a stale or doubtful one is simply restored."""
-    was, made = session.fold.folder, files.made_folder(session.storage, session.run)
+    was = session.fold.folder
+    made = files.made_folder(session.storage, session.run)
     if session.fold.progress.tree is None or (was and not was.path.endswith(f"/workspaces/{made.name}")):
         return  # it has no files yet, or it is a fork that was given a folder
     session.options["workspace"] = made
-    if not (was and made.is_dir() and (was.path, was.boot, was.inode) == (str(made), boot_id(), made.stat().st_ino)):
+    if not (was and _is_same_folder(was, made)):
         session.options["differences"] = session.options.get("differences") or "restore"
+
+
+def _is_same_folder(was: Folder, path: Path) -> bool:
+    return path.is_dir() and (was.path, was.boot, was.inode) == (str(path), boot_id(), path.stat().st_ino)

@@ -31,10 +31,12 @@ def read_folder(root: Path) -> Files:
             folders[:] = sorted(set(folders) - {"__pycache__", ".pytest_cache"})
             links = [name for name in folders if Path(folder, name).is_symlink()]
             for path in (Path(folder, name) for name in sorted(names + links)):
-                status, name = path.stat(), str(path.relative_to(root))
+                status = path.stat()
+                name = str(path.relative_to(root))
                 if not stat.S_ISREG(status.st_mode) or name.encode(errors="ignore").decode() != name:
                     raise UsageError(f"{str(path)!r} is not a plain file with a UTF-8 name. Put it in the baseline.")
-                if (total := total + status.st_size) > MOST_BYTES:
+                total += status.st_size
+                if total > MOST_BYTES:
                     raise UsageError(f"{root} holds over {MOST_BYTES >> 20} MB. Put large files in the baseline.")
                 files[name] = (0o755 if status.st_mode & 0o100 else 0o644, path.read_bytes())
     except OSError as error:

@@ -44,14 +44,19 @@ class Pristine:
     """A baseline's workspace, unpacked into `folder`, with the stamps that its paths had then."""
 
     def __init__(self, packed: Packed, folder: Path, blobs: Blobs) -> None:
-        self._packed, self._folder, self._root, self._blobs = packed, folder, os.fsencode(folder), blobs
-        folders.unpack(packed, folder, batch := Batch(blobs))
+        self._packed = packed
+        self._folder = folder
+        self._root = os.fsencode(folder)
+        self._blobs = blobs
+        batch = Batch(blobs)
+        folders.unpack(packed, folder, batch)
         self._times = dict(
             zip(folders.paths(batch, packed.tree), msgpack.decode(batch.read(packed.times)), strict=True)
         )
         self._stamps: dict[bytes, Stamp] = {path: stamp(os.lstat(self._root + b"/" + path)) for path in self._times}
         status = os.lstat(folder)
-        self._inode, self._owner = status.st_ino, (status.st_uid, status.st_gid)
+        self._inode = status.st_ino
+        self._owner = (status.st_uid, status.st_gid)
 
     def _is_plain(self, folder: bytes, status: os.stat_result) -> bool:
         """Whether a folder has nothing that a restore would leave on it."""
@@ -69,7 +74,8 @@ class Pristine:
             os.chmod(self._root, 0o755)
             restore(self._folder, batch, self._weed(batch, b"", self._packed.tree), self._packed.tree)
             for path, time in self._times.items():
-                if stamp(os.lstat(whole := self._root + b"/" + path)) != self._stamps[path]:
+                whole = self._root + b"/" + path
+                if stamp(os.lstat(whole)) != self._stamps[path]:
                     os.utime(whole, ns=(time, time), follow_symlinks=False)
                     self._stamps[path] = stamp(os.lstat(whole))
         except OSError:
@@ -80,17 +86,21 @@ class Pristine:
 
     def _weed(self, batch: Batch, prefix: bytes, tree: bytes) -> bytes:
         """Remove all that is new or touched, and return the tree of what is left."""
-        wanted, kept = {entry.name: entry for entry in trees.listing(batch, tree)}, []
+        wanted = {entry.name: entry for entry in trees.listing(batch, tree)}
+        kept = []
         for name in sorted(os.listdir(self._root + b"/" + prefix)):
             path = prefix + name
-            status, was = os.lstat(whole := self._root + b"/" + path), self._stamps.get(path)
+            whole = self._root + b"/" + path
+            status = os.lstat(whole)
+            was = self._stamps.get(path)
             # A clock of whole seconds may give a later change the same stamp.
             same = stamp(status) == was and status.st_ctime_ns % 1_000_000_000 != 0
             if was and wanted[name].kind == trees.FOLDER and stat.S_ISDIR(status.st_mode):
                 if same or self._is_plain(whole, status):
                     mode = stat.S_IMODE(status.st_mode)
                     if mode & 0o700 != 0o700:
-                        os.chmod(whole, mode := mode | 0o700)
+                        mode |= 0o700
+                        os.chmod(whole, mode)
                     kept.append(replace(wanted[name], mode=mode, ref=self._weed(batch, path + b"/", wanted[name].ref)))
                     continue
             elif same:

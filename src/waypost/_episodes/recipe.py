@@ -88,12 +88,18 @@ class Recipe(Table, frozen=True, kw_only=True):
 def plain(value: Any, *, defaults: bool = False) -> Any:
     """As dicts and lists. A table's defaults are left out, so that a new key changes no digest and no stored form."""
     if isinstance(value, Struct):
-        pairs = ((field, getattr(value, field.name)) for field in _fields(type(value)))
         whole = defaults or not isinstance(value, Table)
-        return {f.name: plain(item, defaults=defaults) for f, item in pairs if whole or item != _default(f)}
+        table = {}
+        for field in _fields(type(value)):
+            item = getattr(value, field.name)
+            if whole or item != _default(field):
+                table[field.name] = plain(item, defaults=defaults)
+        return table
     if isinstance(value, dict):
         return {key: plain(item, defaults=defaults) for key, item in value.items()}
-    return [plain(item, defaults=defaults) for item in value] if isinstance(value, list | tuple) else value
+    if isinstance(value, list | tuple):
+        return [plain(item, defaults=defaults) for item in value]
+    return value
 
 
 _fields = cache(msgspec.structs.fields)
@@ -109,28 +115,34 @@ class Sandboxed(Struct, frozen=True, kw_only=True):
     Args:
         network: Whether commands can reach the network.
         mounts: Folders to show read-only, each `PATH` or `PATH:TARGET`.
-        runtime: As in a baseline.
+        runtime: What isolates the commands, as the key `runtime` of a baseline names it.
     """
 
     network: bool = False
     mounts: Sequence[str] = ()
     runtime: str = "bubblewrap"
 
-    def _recipe(self) -> Recipe:
-        if not isinstance(self.network, bool):
-            raise UsageError(f"network is {self.network!r:.60}. Give True or False.")
-        if not isinstance(self.mounts, list | tuple):
-            raise UsageError("mounts is a list of paths. Put the path in a list.")
-        shares = []
-        for mount in map(os.fspath, self.mounts):
-            cuts = (at for at in range(len(mount), 0, -1) if mount[at : at + 1] in ("", ":"))  # a path may hold a colon
-            at = next((at for at in cuts if os.path.exists(os.path.expanduser(mount[:at]))), len(mount.split(":")[0]))
-            source, target = mount[:at], mount[at + 1 :]
-            shares.append(Share(source=source, target=target or os.path.abspath(os.path.expanduser(source))))
-        try:
-            return checked(Recipe(name="host", runtime=self.runtime, network=self.network, mounts=shares), Path.cwd())
-        except BadKey as bad:
-            raise UsageError(f"The sandbox's {bad}.") from None
+
+def sandboxed_recipe(sandboxed: Sandboxed) -> Recipe:
+    if not isinstance(sandboxed.network, bool):
+        raise UsageError(f"network is {sandboxed.network!r:.60}. Give True or False.")
+    if not isinstance(sandboxed.mounts, list | tuple):
+        raise UsageError("mounts is a list of paths. Put the path in a list.")
+    shares = [_share(os.fspath(mount)) for mount in sandboxed.mounts]
+    recipe = Recipe(name="host", runtime=sandboxed.runtime, network=sandboxed.network, mounts=shares)
+    try:
+        return checked(recipe, Path.cwd())
+    except BadKey as bad:
+        raise UsageError(f"The sandbox's {bad}.") from None
+
+
+def _share(mount: str) -> Share:
+    """`PATH` or `PATH:TARGET`. A path may hold a colon, so the longest one that exists is meant."""
+    parts = mount.split(":")
+    longest_first = (":".join(parts[:count]) for count in range(len(parts), 0, -1))
+    source = next((path for path in longest_first if os.path.exists(os.path.expanduser(path))), parts[0])
+    target = mount[len(source) + 1 :]
+    return Share(source=source, target=target or os.path.abspath(os.path.expanduser(source)))
 
 
 class BadKey(Exception):
@@ -151,11 +163,14 @@ def read_recipe(file: str | os.PathLike[str]) -> Recipe:
 
 
 def _recipe_from(table: dict[str, Any]) -> Recipe:
-    for name, value in table["env"].items() if isinstance(table.get("env"), dict) else ():
-        if isinstance(value, bool) or not isinstance(value, str | int):
-            raise BadKey(f"env.{name}", "is not text. Put the value in quotes")
-        table["env"][name] = str(value)
-    if isinstance(named := table.get("services"), dict) and all(isinstance(one, dict) for one in named.values()):
+    env = table.get("env")
+    if isinstance(env, dict):
+        for name, value in env.items():
+            if isinstance(value, bool) or not isinstance(value, str | int):
+                raise BadKey(f"env.{name}", "is not text. Put the value in quotes")
+            env[name] = str(value)
+    named = table.get("services")
+    if isinstance(named, dict) and all(isinstance(one, dict) for one in named.values()):
         table["services"] = [{"name": name} | service for name, service in named.items()]
     return _convert(table, Recipe)
 
@@ -188,34 +203,14 @@ def checked(recipe: Recipe, folder: Path) -> Recipe:
         raise BadKey("runtime", f"is {recipe.runtime!r:.60}. Use one of {', '.join(RUNTIMES)}")
     if not 0 <= recipe.user < 65535:
         raise BadKey("user", f"is {recipe.user}. Give a user id from 0 to 65534")
-    for key, names in (("env", recipe.env), ("secrets", recipe.secrets)):
-        if bad := [name for name in names if not VARIABLE.fullmatch(name)]:
-            raise BadKey(
-                key, f"has {bad[0].partition('=')[0]!r:.60}. Name a variable with letters, digits and '_' only"
-            )
-    if both := recipe.env.keys() & set(recipe.secrets):
-        raise BadKey(f"env.{min(both)}", "is also a secret, and its value here would be stored. Remove it")
+    _check_variables(recipe)
     _check_numbers(recipe)
-    for index, service in enumerate(recipe.services):
-        if not NAME.fullmatch(service.name) or service.name in [other.name for other in recipe.services[:index]]:
-            raise BadKey(f"services[{index}].name", f"is {service.name!r:.80}. Give each a plain name of its own")
-        if not service.command.strip():
-            raise BadKey(f"services[{index}].command", "is empty. Say what to run")
+    _check_services(recipe.services)
     workdir = _inside("workdir", recipe.workdir)
-    mounts = [
-        replace(
-            m, source=_on_host(f"mounts[{i}].source", m.source, folder), target=_inside(f"mounts[{i}].target", m.target)
-        )
-        for i, m in enumerate(recipe.mounts)
-    ]
+    mounts = [_checked_mount(f"mounts[{index}]", mount, folder) for index, mount in enumerate(recipe.mounts)]
     persist = sorted({path if path == "/" else _inside("persist", path) for path in recipe.persist})
-    for path in persist:
-        if holder := next((p for p in (workdir, *persist) if path.startswith(p + "/") or path == p == workdir), None):
-            raise BadKey("persist", f"has {path}, which is already saved with {holder}. Remove it")
-    targets = [workdir, *persist, *(mount.target for mount in mounts)]
-    if twice := [target for target in targets if targets.count(target) > 1]:
-        raise BadKey("mounts", f"would put a second folder at {twice[0]}. Choose another target")
-    workspace = recipe.workspace and _on_host("workspace", recipe.workspace, folder)
+    _check_places(workdir, persist, mounts)
+    workspace = _on_host("workspace", recipe.workspace, folder) if recipe.workspace else ""
     if workspace and not os.path.isdir(workspace):
         raise BadKey("workspace", f"names {workspace}, which is not a folder. Name a folder")
     outside = recipe.outside
@@ -225,6 +220,44 @@ def checked(recipe: Recipe, folder: Path) -> Recipe:
     return replace(
         recipe, base=base, workspace=workspace, workdir=workdir, persist=persist, mounts=mounts, outside=outside
     )
+
+
+def _check_variables(recipe: Recipe) -> None:
+    for key, names in (("env", recipe.env), ("secrets", recipe.secrets)):
+        for name in names:
+            if not VARIABLE.fullmatch(name):
+                shown = name.partition("=")[0]  # a value after it may be a secret
+                raise BadKey(key, f"has {shown!r:.60}. Name a variable with letters, digits and '_' only")
+    if both := recipe.env.keys() & set(recipe.secrets):
+        raise BadKey(f"env.{min(both)}", "is also a secret, and its value here would be stored. Remove it")
+
+
+def _check_services(services: list[Service]) -> None:
+    taken = set()
+    for index, service in enumerate(services):
+        if not NAME.fullmatch(service.name) or service.name in taken:
+            raise BadKey(f"services[{index}].name", f"is {service.name!r:.80}. Give each a plain name of its own")
+        if not service.command.strip():
+            raise BadKey(f"services[{index}].command", "is empty. Say what to run")
+        taken.add(service.name)
+
+
+def _checked_mount(key: str, mount: Share, folder: Path) -> Share:
+    source = _on_host(f"{key}.source", mount.source, folder)
+    target = _inside(f"{key}.target", mount.target)
+    return replace(mount, source=source, target=target)
+
+
+def _check_places(workdir: str, persist: list[str], mounts: list[Share]) -> None:
+    """No path in the sandbox is saved twice, or has two folders."""
+    for path in persist:
+        for holder in (workdir, *persist):
+            if path.startswith(holder + "/") or path == holder == workdir:
+                raise BadKey("persist", f"has {path}, which is already saved with {holder}. Remove it")
+    targets = [workdir, *persist, *(mount.target for mount in mounts)]
+    for target in targets:
+        if targets.count(target) > 1:
+            raise BadKey("mounts", f"would put a second folder at {target}. Choose another target")
 
 
 def _check_text(value: Any, key: str) -> None:

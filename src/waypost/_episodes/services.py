@@ -54,10 +54,12 @@ def start_services(sandbox: Sandbox, recipe: Recipe, secrets: Secrets) -> None:
 
 
 def _wait_until_ready(sandbox: Sandbox, service: Service, file: str) -> str:
-    until, nap = time.monotonic() + service.ready_seconds, 0.005
+    until = time.monotonic() + service.ready_seconds
+    nap = 0.005
     while service.ready and run_for(sandbox, service.ready, until - time.monotonic()).code != 0:
         # Exit code 0 is how a program that puts itself in the background returns.
-        if (code := sandbox.exec(["cat", f"{file}.exit"]).stdout.strip()) not in (b"", b"0"):
+        code = sandbox.exec(["cat", f"{file}.exit"]).stdout.strip()
+        if code not in (b"", b"0"):
             return f"exited with {clip(code.decode(errors='replace'), 10)}"
         if time.monotonic() > until:
             return f"was not ready within {service.ready_seconds:g} s"
@@ -79,7 +81,8 @@ def _ask_to_exit(sandbox: Sandbox, recipe: Recipe) -> None:
     for service in reversed(recipe.services):
         if service.stop and run_for(sandbox, service.stop, recipe.stop_seconds).code != 0:
             warn(f"The stop command of the service {service.name} failed, so the service is ended by a signal.")
-    until, nap = time.monotonic() + recipe.stop_seconds, 0.005
+    until = time.monotonic() + recipe.stop_seconds
+    nap = 0.005
     known: set[int] = set()
     asked: set[int] = set()
     while (processes := _started_by_commands(sandbox, known)) and time.monotonic() < until:
@@ -87,7 +90,8 @@ def _ask_to_exit(sandbox: Sandbox, recipe: Recipe) -> None:
         heads = {pid for pid, (_, parent) in processes.items() if processes.get(parent, ("sh",))[0] in _SHELLS}
         if kills := [f"kill -{_polite_signal(processes[pid][0])} {pid}" for pid in heads - asked]:
             run_for(sandbox, "; ".join(kills), recipe.stop_seconds)
-        known, asked = set(processes), asked | heads
+        known = set(processes)
+        asked = asked | heads
         time.sleep(nap := min(nap * 1.5, 0.25))
 
 
@@ -103,10 +107,11 @@ def _started_by_commands(sandbox: Sandbox, known: set[int]) -> dict[int, tuple[s
     rows = re.findall(r"^(\d+) \((.*)\) [^Z] (\d+) \d+ (\d+) ", stats, re.MULTILINE)
     table = {int(pid): (name, int(parent), int(session)) for pid, name, parent, session in rows}
     sessions = {session for pid, (_, _, session) in table.items() if pid in found} - {table.get(1, ("", 0, 0))[2]}
-    while (
-        more := {pid for pid, (_, parent, session) in table.items() if parent in found or session in sessions} - found
-    ):
-        found |= more
+    while True:
+        related = {pid for pid, (_, parent, session) in table.items() if parent in found or session in sessions}
+        if related <= found:
+            break
+        found |= related
     return {pid: table[pid][:2] for pid in found & table.keys()}
 
 
@@ -128,4 +133,4 @@ def run_outside(outside: Outside, step: str, episode: str, tag: str, secrets: Se
 
 
 class OutsideFailed(WaypostError):
-    pass
+    """A command in a baseline's `outside` table failed, so a fixture on the host is not as an episode needs it."""

@@ -13,7 +13,7 @@ from waypost._agent.shell import shell_tool
 from waypost._base.errors import ToolFailed
 from waypost._base.text import clip
 from waypost._effects.tools import AnyTool, Tool
-from waypost._episodes.episode import Episode
+from waypost._episodes.owned import OwnedEpisode
 from waypost._runtimes.interface import Finished
 
 _SECONDS = 120
@@ -26,17 +26,17 @@ _WRITE = '[ -f "$1" ] || [ ! -e "$1" ] || { echo "it is not a regular file" >&2;
 class EpisodeRuntime:
     """The episode's present sandbox, whichever that is. Each command ends with the writable layer saved."""
 
-    def __init__(self, episode: Episode) -> None:
-        self.episode, recipe = episode, episode._recipe
+    def __init__(self, episode: OwnedEpisode) -> None:
+        self.episode, recipe = episode, episode.recipe
         self.sealed = not recipe.network and not any(mount.writable for mount in recipe.mounts)
 
     def run(self, command: str, *, give_up: Callable[[], bool]) -> Finished:
-        finished = (sandbox := self.episode._live()).run(command, give_up=give_up)
+        finished = (sandbox := self.episode.live_sandbox()).run(command, give_up=give_up)
         sandbox.flush()
         return finished
 
     def start(self, command: str, *, seconds: float) -> Finished:
-        finished = (sandbox := self.episode._live()).start(command, seconds=seconds)
+        finished = (sandbox := self.episode.live_sandbox()).start(command, seconds=seconds)
         sandbox.flush()
         return finished
 
@@ -45,18 +45,18 @@ class EpisodeRuntime:
 
 
 class _Files:
-    def __init__(self, episode: Episode) -> None:
-        self._episode, self._secrets = episode, episode._session.secrets
+    def __init__(self, episode: OwnedEpisode) -> None:
+        self._episode, self._secrets = episode, episode.session.secrets
 
     def _path(self, path: str) -> str:
         if "\0" in path:
             raise ToolFailed("A path cannot hold a NUL.")
-        return posixpath.join(self._episode._recipe.workdir, path)
+        return posixpath.join(self._episode.recipe.workdir, path)
 
     def _sh(self, script: str, *words: str, stdin: bytes = b"") -> tuple[int | None, bytes, str]:
         """The code is None if the output or the time passed its limit."""
         output, until = bytearray(), time.monotonic() + _SECONDS
-        result = self._episode._live().exec(
+        result = self._episode.live_sandbox().exec(
             ["/bin/sh", "-c", script, "sh", *words],
             stdin=stdin,
             stdout=output.extend,
@@ -78,7 +78,7 @@ class _Files:
     def _write(self, path: str, text: str, original: str) -> None:
         data, file = self._secrets.reveal(text, original).encode(errors="surrogateescape"), self._path(path)
         code, _, complaint = self._sh(_WRITE, file, posixpath.dirname(file), stdin=data)
-        self._episode._live().flush()
+        self._episode.live_sandbox().flush()
         if code != 0:
             raise ToolFailed(f"Cannot write {path}: {complaint or 'it took too long'}.")
 
@@ -108,7 +108,7 @@ class _Files:
         if code in (_ABSENT, 127):
             raise ToolFailed(f"{path} does not exist." if code == _ABSENT else f"Cannot search: {complaint}.")
         lines = self._secrets.hide(output).decode(errors="replace").split("\n")
-        rows = (line.removeprefix(self._episode._recipe.workdir + "/") for line in lines if line)
+        rows = (line.removeprefix(self._episode.recipe.workdir + "/") for line in lines if line)
 
         def name(row: str) -> str:
             return row.partition(":")[0] if text else row
@@ -121,10 +121,10 @@ class _Files:
         return "\n".join(found[:_MOST_MATCHES] + more) or "No matches."
 
 
-def file_tools(episode: Episode) -> list[AnyTool]:
+def file_tools(episode: OwnedEpisode) -> list[AnyTool]:
     files = _Files(episode)
     writers: list[Callable[..., str]] = [files.write_file, files.edit_file]
-    if any(mount.writable for mount in episode._recipe.mounts):  # a write there is one that no rollback undoes
+    if any(mount.writable for mount in episode.recipe.mounts):  # a write there is one that no rollback undoes
         made = [Tool(writer, effect="external", on_doubt="tell") for writer in writers]
         for tool in made:
             tool._unheld = True
@@ -133,5 +133,5 @@ def file_tools(episode: Episode) -> list[AnyTool]:
     return [Tool(files.read_file, effect="read"), *made, Tool(files.search_files, effect="read")]
 
 
-def sandbox_tools(episode: Episode) -> list[AnyTool]:
+def sandbox_tools(episode: OwnedEpisode) -> list[AnyTool]:
     return [*file_tools(episode), shell_tool(EpisodeRuntime(episode), approve=False), read_output]

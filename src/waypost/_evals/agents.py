@@ -14,10 +14,12 @@ from waypost._base.codec import encode
 from waypost._base.errors import RunPaused, UsageError, WaypostError, describe
 from waypost._base.modules import load_module
 from waypost._effects.tools import Tool
-from waypost._episodes.episode import Episode
+from waypost._episodes.owned import OwnedEpisode
 from waypost._episodes.services import shell
+from waypost._episodes.tools import sandbox_tools
 from waypost._evals.suite import MOST_COMMAND_BYTES, AgentSpec, Task
 from waypost._runs.options import check_positive
+from waypost._runs.run import Run
 from waypost._runtimes.sandbox import Result
 
 _KEPT_BYTES = 1 << 20  # of each stream of a command: its end
@@ -28,38 +30,52 @@ class SandboxFailed(BaseException):
 
 
 class Attempt:
-    """What an agent's function gets beside its `Run`.
+    """What an evaluation gives an agent's function beside its `Run`: `def solve(run, attempt)`.
 
-    `task` is the task's id, `number` counts its attempts from 1, `metadata` is the task's, and `options` the
-    agent's. `tools` are `shell` and the file tools, which run in the sandbox.
+    Attributes:
+        task: The task's id.
+        number: Which attempt at that task this is, from 1.
+        metadata: The task's `metadata` table.
+        options: The agent's `options` table.
+        tools: `shell` and the file tools, which run in the sandbox.
     """
 
-    def __init__(self, episode: Episode, task: Task, number: int, options: dict[str, Any]) -> None:
-        self.task, self.number, self.metadata, self.options = task.id, number, task.metadata, options
-        self.tools = episode.tools()
-        self._episode, self._env = episode, {"WAYPOST_TASK": task.id, "WAYPOST_ATTEMPT": str(number)}
+    def __init__(self, episode: OwnedEpisode, task: Task, number: int, options: dict[str, Any]) -> None:
+        self.task = task.id
+        self.number = number
+        self.metadata = task.metadata
+        self.options = options
+        self.tools = sandbox_tools(episode)
+        self._episode = episode
+        self._commands = _Commands(episode, task, number)
         self._asked: Counter[str] = Counter()
 
     def __repr__(self) -> str:
         return f"<Attempt {self.number} at {self.task}>"
 
     def exec(self, command: str, *, timeout: float | None = None, name: str | None = None) -> Result:
-        """Run a shell command in the sandbox, between two checkpoints. The result has `code`, `stdout` and `stderr`.
+        """Run a shell command in the sandbox, between two checkpoints.
 
         After a crash your function is called again from its start. A command that finished is not run again: it
-        gives its recorded result when asked for with the same messages and state as then, or by the same `name`.
+        gives its recorded result when asked for with the same messages and state as then.
+
+        Args:
+            command: The shell line.
+            timeout: Seconds after which it is ended. The result's `code` is then None.
+            name: Find the recorded result by this name, whatever the messages and state are.
         """
         check_positive("timeout", timeout)
         if not isinstance(command, str) or "\0" in command or len(command.encode()) > MOST_COMMAND_BYTES:
             raise UsageError(f"A command is text of up to {MOST_COMMAND_BYTES:,} bytes, without NUL. Use a file.")
-        run, session = self._episode.run, self._episode._session
+        run = self._episode.run
+        session = self._episode.session
         if session.running or session.open:  # inside a tool's call, which has checkpoints of its own
-            return self._run(command, timeout)
+            return self._commands.run(command, timeout)
         if name is None:
             place = blake3(encode([run.turn, len(session.fold.messages), run.state, command])).hexdigest(16)
             self._asked[place] += 1
             name = f"{place}.{self._asked[place]}"
-        return self._perform(name, command, timeout)
+        return self._commands.perform(name, command, timeout)
 
     async def aexec(self, command: str, *, timeout: float | None = None, name: str | None = None) -> Result:
         """As `exec`, for an async function."""
@@ -67,28 +83,39 @@ class Attempt:
 
         return await off_loop(lambda: self.exec(command, timeout=timeout, name=name))
 
-    def _perform(self, name: str, command: str, timeout: float | None = None, *, merge: bool = False) -> Result:
+
+class _Commands:
+    """Runs an attempt's commands in its sandbox, within its time limit."""
+
+    def __init__(self, episode: OwnedEpisode, task: Task, number: int) -> None:
+        self._episode = episode
+        self.env = {"WAYPOST_TASK": task.id, "WAYPOST_ATTEMPT": str(number)}
+
+    def perform(self, name: str, command: str, timeout: float | None = None, *, merge: bool = False) -> Result:
+        """Through the ledger, so that a retry gets the recorded result."""
+
         def exec(command: str) -> list[Any]:
             """Run a command."""
             try:
-                result = self._run(command, timeout, merge=merge)
+                result = self.run(command, timeout, merge=merge)
             except (WaypostError, OSError) as error:
                 raise SandboxFailed(describe(error)) from error
             return [result.code, result.stdout[-_KEPT_BYTES:], result.stderr[-_KEPT_BYTES:]]
 
         return Result(*self._episode.run.perform(name, Tool(exec, effect="workspace"), command=command))
 
-    def _run(
+    def run(
         self, command: str, timeout: float | None, *, merge: bool = False, poll: Callable[[], None] = lambda: None
     ) -> Result:
-        session, sandbox = self._episode._session, self._episode._live()
+        session = self._episode.session
+        sandbox = self._episode.live_sandbox()
         until = min(time.time() + (timeout or float("inf")), session.fold.setup.deadline or float("inf"))
 
         def give_up() -> bool:
             poll()
             return time.time() > until
 
-        result = sandbox.exec(shell(command), env=self._env, merge=merge, give_up=give_up)
+        result = sandbox.exec(shell(command), env=self.env, merge=merge, give_up=give_up)
         sandbox.flush()
         return result
 
@@ -105,42 +132,52 @@ def load_function(reference: str) -> Callable[..., Any]:
     return function  # type: ignore[no-any-return]
 
 
-def act(spec: AgentSpec, episode: Episode, task: Task, number: int, draining: Callable[[], bool]) -> Result | None:
+def act(spec: AgentSpec, episode: OwnedEpisode, task: Task, number: int, draining: Callable[[], bool]) -> Result | None:
     """Let the agent work until it is done. Only a command has a result."""
-    attempt, run = Attempt(episode, task, number, spec.options), episode.run
     if spec.command:
-        attempt._env["WAYPOST_GOAL"] = task.goal
+        commands = _Commands(episode, task, number)
+        commands.env["WAYPOST_GOAL"] = task.goal
         if spec.checkpoint_seconds:
             save = _saver(episode, spec.checkpoint_seconds, draining)
-            return attempt._run(spec.command, None, merge=True, poll=save)
-        return attempt._perform(blake3(spec.command.encode()).hexdigest(16), spec.command, merge=True)
+            return commands.run(spec.command, None, merge=True, poll=save)
+        return commands.perform(blake3(spec.command.encode()).hexdigest(16), spec.command, merge=True)
     if spec.function:
-        if inspect.iscoroutinefunction(function := load_function(spec.function)):
-            import asyncio
-
-            from waypost._runs.aio import AsyncRun
-
-            asyncio.run(function(AsyncRun(run), attempt))
-        else:
-            function(run, attempt)
-        return None
-    from waypost._agent.agent import Agent
-
-    assert spec.model
-    agent = Agent(spec.model, reply_tokens=spec.reply_tokens, model_options=spec.options)
-    run._session.drive_with(spec.model)
-    unattended = [tool for tool in run.working.tools if not tool._asks]  # a question would get no answer
-    for _ in agent._loop(run, [*attempt.tools, *unattended]):
-        pass
+        attempt = Attempt(episode, task, number, spec.options)
+        _call_function(load_function(spec.function), episode.run, attempt)
+    else:
+        _drive_model(spec, episode)
     return None
 
 
-def _saver(episode: Episode, seconds: float, draining: Callable[[], bool]) -> Callable[[], None]:
+def _call_function(function: Callable[..., Any], run: Run, attempt: Attempt) -> None:
+    if inspect.iscoroutinefunction(function):
+        import asyncio
+
+        from waypost._runs.aio import AsyncRun
+
+        asyncio.run(function(AsyncRun(run), attempt))
+    else:
+        function(run, attempt)
+
+
+def _drive_model(spec: AgentSpec, episode: OwnedEpisode) -> None:
+    from waypost._agent.agent import Agent
+
+    assert spec.model
+    run = episode.run
+    agent = Agent(spec.model, reply_tokens=spec.reply_tokens, model_options=spec.options)
+    run._session.drive_with(spec.model)
+    unattended = [tool for tool in run.working.tools if not tool._asks]  # a question would get no answer
+    for _ in agent._loop(run, [*sandbox_tools(episode), *unattended]):
+        pass
+
+
+def _saver(episode: OwnedEpisode, seconds: float, draining: Callable[[], bool]) -> Callable[[], None]:
     def save_if_due() -> None:
         if draining():
             raise RunPaused("Its worker is draining.")
-        if time.time() - episode._session.saved_at >= seconds:
-            episode._live().flush()
+        if time.time() - episode.session.saved_at >= seconds:
+            episode.live_sandbox().flush()
             episode.run.checkpoint()
 
     return save_if_due

@@ -17,9 +17,9 @@ from waypost._base.text import clip
 from waypost._dialects import DIALECTS
 from waypost._episodes import finishing
 from waypost._episodes.contract import Contract, facts_in
-from waypost._episodes.episode import Episode
 from waypost._episodes.opening import open_episode
 from waypost._episodes.overlay import Files, lay_over
+from waypost._episodes.owned import OwnedEpisode
 from waypost._episodes.services import last_words, shell
 from waypost._episodes.verifier import TASK_READY, ready_tree
 from waypost._evals import agents, results
@@ -58,33 +58,30 @@ class Supervisor(Protocol):
 
 
 def run_attempt(store: Store, assignment: Assignment, supervisor: Supervisor) -> None:
-    id, task = (
-        attempt_id(assignment.evaluation, assignment.task, assignment.number),
-        assignment.plan.task(store, assignment.task),
-    )
-    with _open(
-        store,
-        assignment.plan,
-        task,
-        id,
-        {"id": assignment.evaluation, "task": assignment.task, "attempt": assignment.number},
-    ) as episode:
-        if episode._facts.state != "finished":
+    id = attempt_id(assignment.evaluation, assignment.task, assignment.number)
+    task = assignment.plan.task(store, assignment.task)
+    identity = {"id": assignment.evaluation, "task": assignment.task, "attempt": assignment.number}
+    with _open(store, assignment.plan, task, id, identity) as episode:
+        if episode.facts.state != "finished":
             if not results.ending(store.read(id)):
-                if not assignment.plan.source and not ready_tree(episode):
-                    _set_up(episode, task, assignment.plan.agent.script)
-                if not supervisor.draining() and (
-                    ended := _let_agent_work(store, episode, assignment, task, supervisor)
-                ):
-                    _record_ending(episode, ended | {"retries": assignment.retries})
+                _work_on(store, episode, assignment, task, supervisor)
             if supervisor.draining():
                 episode.detach()
                 return
             finishing.conclude(episode, task.verify, task.verify_files, task.verify_seconds)
-        episode._drop_files()  # its checkpoints have them, and a night of attempts would fill the disk
+        episode.drop_files()  # its checkpoints have them, and a night of attempts would fill the disk
 
 
-def _open(store: Store, plan: Plan, task: Task, id: str, identity: dict[str, Any]) -> Episode:
+def _work_on(store: Store, episode: OwnedEpisode, assignment: Assignment, task: Task, supervisor: Supervisor) -> None:
+    if not assignment.plan.source and not ready_tree(episode):
+        _set_up(episode, task, assignment.plan.agent.script)
+    if supervisor.draining():
+        return
+    if ended := _let_agent_work(store, episode, assignment, task, supervisor):
+        _record_ending(episode, ended | {"retries": assignment.retries})
+
+
+def _open(store: Store, plan: Plan, task: Task, id: str, identity: dict[str, Any]) -> OwnedEpisode:
     agent = plan.agent
     options: RunOptions = {
         "_recorded": {EVALUATION: identity},
@@ -97,8 +94,10 @@ def _open(store: Store, plan: Plan, task: Task, id: str, identity: dict[str, Any
         "versions": {"model": agent.model} if agent.model else {},
     }
     terms: dict[str, Any] = {"verify": task.verify, "verify_seconds": task.verify_seconds}
-    terms |= {"artifacts": task.artifacts} if task.artifacts else {}
-    terms |= {} if task.may_change is None else {"may_change": task.may_change}
+    if task.artifacts:
+        terms["artifacts"] = task.artifacts
+    if task.may_change is not None:
+        terms["may_change"] = task.may_change
     try:
         _check_own_folder(store.read(id))
     except RunNotFound:
@@ -108,49 +107,52 @@ def _open(store: Store, plan: Plan, task: Task, id: str, identity: dict[str, Any
     if plan.source is None:
         return open_episode(store, id, options | {"goal": task.goal}, task.baseline, Contract(**terms), start=False)
     episode = open_episode(store, id, options, task.baseline, start=False)
-    if episode._facts.state != "finished":  # where the suite is silent, a branch keeps its parent's terms
+    if episode.facts.state != "finished":  # where the suite is silent, a branch keeps its parent's terms
         terms |= {"retain": "workspace", "retain_seconds": None}
-        episode._stage(contract=Contract(**asdict(episode.contract) | terms))
+        episode.stage_facts(contract=Contract(**asdict(episode.contract) | terms))
     return episode
 
 
 def _check_own_folder(view: RunView) -> None:
     """A stored run must not lead a worker to a folder of its machine, or to another recipe than the one it checked."""
-    made, folder = made_folder(view._storage, view._run), view.workspace
+    made = made_folder(view._storage, view._run)
+    folder = view.workspace
     if facts_in(view._recorded, view.id, view._fold.trace).recipe or (folder and folder.parts[-2:] != made.parts[-2:]):
         raise UsageError(
             f"Run {view.id} works in a folder that no evaluation made. Delete it, then repeat the command."
         )
 
 
-def _set_up(episode: Episode, task: Task, script: Files) -> None:
-    if episode._session.fold.progress.tree is None:
+def _set_up(episode: OwnedEpisode, task: Task, script: Files) -> None:
+    if episode.session.fold.progress.tree is None:
         episode.start()
     else:  # an earlier set-up was cut short
         episode.reset()
     absent = {name: file for name, file in script.items() if not os.path.lexists(episode.workspace / name)}
     if files := absent | task.files:
-        if episode._recipe.services:
+        if episode.recipe.services:
             episode.stop()  # nothing else may write meanwhile, and they are to start on the task's files
         lay_over(episode.workspace, files)
     if task.setup:
         episode.start()
-        if (result := episode.exec(task.setup, timeout=_SETUP_SECONDS)).code != 0:
+        result = episode.exec(task.setup, timeout=_SETUP_SECONDS)
+        if result.code != 0:
             how = "timed out" if result.code is None else f"exited with {result.code}"
-            said = last_words(result.stdout + result.stderr, episode._session.secrets)
+            said = last_words(result.stdout + result.stderr, episode.session.secrets)
             raise WaypostError(f"The setup of task {task.id} ({clip(task.setup, 80)}) {how}{said}. Correct it.")
         episode.stop()  # so that the agent finds only what it would find after a crash
     faults.reach("attempt.set_up")
     episode.run.checkpoint(TASK_READY)
 
 
-def _check_verifier(episode: Episode, task: Task) -> None:
+def _check_verifier(episode: OwnedEpisode, task: Task) -> None:
     """A program that is missing, where no agent could put one, would pass for a night of wrong answers."""
-    recipe, program = episode._recipe, re.fullmatch(r"\s*([\w.+-]+)( [^|;(\n]*)?\s*", task.verify)
+    recipe = episode.recipe
+    program = re.fullmatch(r"\s*([\w.+-]+)( [^|;(\n]*)?\s*", task.verify)
     folders = recipe.env.get("PATH", "/").split(":")
     if not program or recipe.persist or any(not f.startswith("/") or f.startswith(recipe.workdir) for f in folders):
         return
-    if episode._live().exec(shell(f"command -v -- {program[1]}")).code != 0:
+    if episode.live_sandbox().exec(shell(f"command -v -- {program[1]}")).code != 0:
         raise UsageError(
             f"The verifier of task {task.id} runs {program[1]}, which the baseline {recipe.name} does not have. "
             "Install it in the baseline's `setup`, and start anew with another --out."
@@ -159,7 +161,8 @@ def _check_verifier(episode: Episode, task: Task) -> None:
 
 def _seconds_spent(session: Session) -> float:
     """The agent's time under earlier owners: the gaps between checkpoints, but not those in which it was dead."""
-    spent, clock = 0.0, None
+    spent = 0.0
+    clock = None
     for earlier, record in pairwise(session.journal.records(Span(session.run.number, 1, session.seq))):
         clock = earlier.owner.clock if earlier.owner else clock
         if record.label == TASK_READY:
@@ -170,50 +173,22 @@ def _seconds_spent(session: Session) -> float:
 
 
 def _let_agent_work(
-    store: Store, episode: Episode, assignment: Assignment, task: Task, supervisor: Supervisor
+    store: Store, episode: OwnedEpisode, assignment: Assignment, task: Task, supervisor: Supervisor
 ) -> dict[str, Any] | None:
     """How the agent ended, or None if it has only paused for a drain."""
-    session, spent = episode._session, _seconds_spent(episode._session)
+    session = episode.session
+    spent = _seconds_spent(episode.session)
     if assignment.late or spent >= task.seconds:
         return {"stopped": "time", "seconds": task.seconds}
     episode.start()
     _check_verifier(episode, task)
-    start, began, left = results.inherited(store.read(episode.id)), time.time(), task.seconds - spent
-    token_limit = task.tokens and task.tokens + start.input_tokens + start.output_tokens
-    turn_limit = task.turns and task.turns + start.turn
+    start = results.inherited(store.read(episode.id))
+    began = time.time()
+    left = task.seconds - spent
+    token_limit = task.tokens + start.input_tokens + start.output_tokens if task.tokens else None
+    turn_limit = task.turns + start.turn if task.turns else None
     session.stage_setup(deadline=began + left, token_budget=token_limit, turn_budget=turn_limit)
-
-    paused = False
-
-    def watch(event: str, watched: Session, detail: Any) -> None:
-        nonlocal paused
-        if watched is not session:
-            return
-        if event == "request":
-            results.note_tools(session)
-        elif event == "commit":  # a function may swallow the exception
-            paused |= detail.kind == "pause"
-        elif event in ("reply", "outcome") and supervisor.draining():  # any earlier, it would cut a command short
-            episode.run.pause("its worker is draining")
-
-    ended: dict[str, Any] = {"stopped": "finished"}
-    watching.watchers.append(watch)
-    supervisor.alarm(left)
-    try:
-        if result := agents.act(assignment.plan.agent, episode, task, assignment.number, supervisor.draining):
-            said = session.secrets.hide(result.stdout + result.stderr)[-_LOG_BYTES:].decode(errors="replace")
-            ended |= {"agent_exit_code": result.code, "agent_log": said}
-    except RunPaused:
-        paused = True
-    except UsageError as error:
-        if "Pass dialect=" not in str(error):
-            raise
-        raise UsageError(
-            f"The agent names no dialect. Set its key 'dialect' to one of {', '.join(DIALECTS)}."
-        ) from None
-    finally:
-        supervisor.alarm(None)
-        watching.watchers.remove(watch)
+    paused, ended = _act_watched(episode, assignment, task, supervisor, left)
     progress = session.fold.progress
     if time.time() >= began + left and ended.get("agent_exit_code") is None:
         ended["stopped"] = "time"
@@ -226,9 +201,55 @@ def _let_agent_work(
     return ended | {"seconds": round(spent + time.time() - began, 3)}
 
 
-def _record_ending(episode: Episode, ended: dict[str, Any]) -> None:
+class _Watcher:
+    """Follows the attempt's run while the agent works, whoever's loop drives it."""
+
+    def __init__(self, episode: OwnedEpisode, supervisor: Supervisor) -> None:
+        self._episode = episode
+        self._supervisor = supervisor
+        self.paused = False
+
+    def __call__(self, event: str, session: Session, detail: Any) -> None:
+        if session is not self._episode.session:
+            return
+        if event == "request":
+            results.note_tools(session)
+        elif event == "commit" and detail.kind == "pause":  # a function may swallow the exception
+            self.paused = True
+        elif event in ("reply", "outcome") and self._supervisor.draining():  # any earlier would cut a command short
+            self._episode.run.pause("its worker is draining")
+
+
+def _act_watched(
+    episode: OwnedEpisode, assignment: Assignment, task: Task, supervisor: Supervisor, seconds: float
+) -> tuple[bool, dict[str, Any]]:
+    """Whether the run paused, and what is known of the agent's ending."""
+    ended: dict[str, Any] = {"stopped": "finished"}
+    watcher = _Watcher(episode, supervisor)
+    watching.watchers.append(watcher)
+    supervisor.alarm(seconds)
+    try:
+        if result := agents.act(assignment.plan.agent, episode, task, assignment.number, supervisor.draining):
+            output = episode.session.secrets.hide(result.stdout + result.stderr)
+            ended |= {"agent_exit_code": result.code, "agent_log": output[-_LOG_BYTES:].decode(errors="replace")}
+    except RunPaused:
+        return True, ended
+    except UsageError as error:
+        if "Pass dialect=" not in str(error):
+            raise
+        raise UsageError(
+            f"The agent names no dialect. Set its key 'dialect' to one of {', '.join(DIALECTS)}."
+        ) from None
+    finally:
+        supervisor.alarm(None)
+        watching.watchers.remove(watcher)
+    return watcher.paused, ended
+
+
+def _record_ending(episode: OwnedEpisode, ended: dict[str, Any]) -> None:
     """One commit says that the agent is done and holds its last files."""
-    session, seq = episode._session, episode._session.seq
+    session = episode.session
+    seq = episode.session.seq
     ended |= {"trace": session.fold.trace}
     session.stage_setup(options=session.fold.setup.options | {results.ENDED: ended}, deadline=None)
     if episode.stop() == seq:

@@ -28,7 +28,8 @@ from waypost._runs.store import Store
 
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 10  # for an agent to stop by itself at its time limit
-_FIRST_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS = 0.5, 60
+_FIRST_BACKOFF_SECONDS = 0.5
+_LONGEST_BACKOFF_SECONDS = 60
 
 
 class Ending(NamedTuple):
@@ -47,7 +48,9 @@ class Worker:
     def __init__(
         self, store: Store, agent: AgentSpec, stopping: Event | None = None, draining: Event | None = None
     ) -> None:
-        self._store, self._stopping, self._draining = store, stopping or Event(), draining or Event()
+        self._store = store
+        self._stopping = stopping or Event()
+        self._draining = draining or Event()
         self._imports = [sdk for sdk in ("anthropic", "openai") if (agent.model or "").startswith(sdk)]
         self._process: subprocess.Popen[bytes] | None = None
         self._drain = contextlib.ExitStack()  # closing it is the request
@@ -78,8 +81,11 @@ class Worker:
         with contextlib.suppress(BrokenPipeError):
             process.stdin.write(json.dumps(job | {"secrets": secrets}).encode() + b"\n")
             process.stdin.flush()
-        (output := select.poll()).register(process.stdout)  # `select` cannot take the descriptors of a large --jobs
-        ending, unread, until = None, b"", float("inf")
+        output = select.poll()  # `select` cannot take the descriptors of a large --jobs
+        output.register(process.stdout)
+        ending = None
+        unread = b""
+        until = float("inf")
         while not self._stopping.is_set() and time.monotonic() < until:
             if self._draining.is_set():
                 self._drain.close()
@@ -87,7 +93,8 @@ class Worker:
                 if process.poll() is None:
                     continue
                 break
-            if not (data := os.read(process.stdout.fileno(), 1 << 16)):
+            data = os.read(process.stdout.fileno(), 1 << 16)
+            if not data:
                 break
             *lines, unread = (unread + data).split(b"\n")
             for message in map(_parsed, lines):
@@ -117,20 +124,24 @@ class Worker:
 
     def attempt(self, evaluation: str, plan: Plan, task: str, number: int, retries: int) -> dict[str, Any]:
         """The attempt's row. A retry resumes from the last checkpoint."""
-        storage, failures, late = self._store._storage, 0, False
+        storage = self._store._storage
+        failures = 0
+        late = False
         place = {"store": storage.address, "lease_seconds": storage.leases.seconds}
         plan = replace(plan, tasks={task: plan.tasks[task]})
-        while (row := make_row(self._store, evaluation, task, number, plan))["status"] == "error":
+        while True:
+            row = make_row(self._store, evaluation, task, number, plan)
+            if row["status"] != "error":
+                break
             self._wait(0)
-            secrets = secrets_of(self._store, baselines.find(storage, plan.tasks[task].baseline)._recipe.secrets)
+            secrets = secrets_of(self._store, baselines.find(storage, plan.tasks[task].baseline).recipe.secrets)
             job = Assignment(evaluation, plan, task, number, failures, late)
             ending = self._do(place | {"attempt": msgspec.to_builtins(job)}, secrets)
             late |= ending.late
             if ending.late or not ending.error:
                 continue
-            self._wait(
-                0
-            )  # a service manager's SIGTERM may have reached the attempt too, which is no failure of its own
+            # A service manager's SIGTERM may have reached the attempt too, which is no failure of its own.
+            self._wait(0)
             if ending.final or failures == retries:
                 row = make_row(self._store, evaluation, task, number, plan)
                 if row["status"] == "error":

@@ -39,7 +39,7 @@ class Workers(Protocol):
     def _evaluate(self, evaluation: Evaluation, jobs: int | None, retries: int) -> Rows: ...
 
 
-class Progress(Struct, frozen=True):
+class EvaluationProgress(Struct, frozen=True):
     """A line for a person, and how many attempts are `done` of the `total`. One that has just ended is the `row`."""
 
     message: str
@@ -64,7 +64,7 @@ def evaluate(
     retries: int = 2,
     artifacts: options.Path | None = None,
     resume: str | None = None,
-    on_progress: Callable[[Progress], object] = lambda _: None,
+    on_progress: Callable[[EvaluationProgress], object] = lambda _: None,
 ) -> dict[str, Any]:
     """Run a suite's tasks times attempts, as `waypost eval` does. Repeat the call to carry on after a stop.
 
@@ -83,37 +83,48 @@ def evaluate(
         retries: After a failure of the infrastructure.
         artifacts: A folder for each attempt's verdict and artifacts.
         resume: The id of an evaluation whose results file is lost.
-        on_progress: Hears of each step, in an object with `message`, `done`, `total` and `row`.
+        on_progress: Gets an `EvaluationProgress` at each step.
     """
+    _check_arguments(jobs, retries, tasks, artifacts)
+    if fleet and store not in (None, fleet._store):
+        raise UsageError("The store is not the fleet's. Leave it out.")
+    loaded = load_suite(suite, agent=agent, overrides={"attempts": attempts, "seconds": seconds, "tokens": tokens})
+    with contextlib.ExitStack() as stack:
+        store = fleet._store if fleet else store or stack.enter_context(Store())
+        file = ResultsFile(Path(out))
+        stack.callback(file.release)
+        id = _existing(store, loaded, file, resume)
+        draft = draft_plan(
+            store,
+            loaded,
+            id,
+            branch_from,
+            tasks,
+            here=not fleet,
+            tell=lambda text: on_progress(EvaluationProgress(text)),
+        )
+        evaluation = stack.enter_context(_owning(store, id, draft, file))
+        total = evaluation.size
+        done = total - len(evaluation.pending())
+        resumed = f", of which {done} have finished" if done else ""
+        on_progress(EvaluationProgress(f"Evaluation {evaluation.id}: {total} attempts{resumed}.", done, total))
+        rows = fleet._evaluate(evaluation, jobs, retries) if fleet else evaluation.run(jobs or _cores(), retries)
+        for row in stack.enter_context(contextlib.closing(rows)):
+            done += 1
+            on_progress(EvaluationProgress(f"[{done}/{total}] {_in_brief(row)}", done, total, row))
+        if artifacts is not None:
+            evaluation.export(Path(artifacts))
+        return evaluation.summary()
+
+
+def _check_arguments(jobs: int | None, retries: int, tasks: Sequence[str], artifacts: options.Path | None) -> None:
     options.check_positive("jobs", jobs, whole=True)
     if type(retries) is not int or retries < 0:
         raise UsageError(f"retries is {retries!r:.60}. Give a whole number, 0 or more.")
     if isinstance(tasks, str):
         raise UsageError("tasks is a list of ids. Put the id in a list.")
-    if fleet and store not in (None, fleet._store):
-        raise UsageError("The store is not the fleet's. Leave it out.")
     if artifacts is not None and os.path.exists(artifacts) and not os.path.isdir(artifacts):
         raise UsageError(f"{artifacts} is not a folder. Name a folder for the artifacts.")
-    loaded = load_suite(suite, agent=agent, overrides={"attempts": attempts, "seconds": seconds, "tokens": tokens})
-    with contextlib.ExitStack() as stack:
-        store = fleet._store if fleet else store or stack.enter_context(Store())
-        stack.callback((file := ResultsFile(Path(out))).release)
-        id = _existing(store, loaded, file, resume)
-        draft = draft_plan(
-            store, loaded, id, branch_from, tasks, here=not fleet, tell=lambda text: on_progress(Progress(text))
-        )
-        evaluation = stack.enter_context(_owning(store, id, draft, file))
-        total = evaluation.size
-        done = total - len(evaluation.pending())
-        resumed = f", of which {done} have finished" * bool(done)
-        on_progress(Progress(f"Evaluation {evaluation.id}: {total} attempts{resumed}.", done, total))
-        rows = fleet._evaluate(evaluation, jobs, retries) if fleet else evaluation.run(jobs or _cores(), retries)
-        for row in stack.enter_context(contextlib.closing(rows)):
-            done += 1
-            on_progress(Progress(f"[{done}/{total}] {_in_brief(row)}", done, total, row))
-        if artifacts is not None:
-            evaluation.export(Path(artifacts))
-        return evaluation.summary()
 
 
 def _cores() -> int:
@@ -121,12 +132,17 @@ def _cores() -> int:
 
 
 def _in_brief(row: dict[str, Any]) -> str:
-    limit = f" at its limit of {row['stopped']}" * (row["stopped"] not in (None, "finished"))
-    why = "" if row["status"] == "passed" else f": {clip(row['reason'], 300)}"
-    if why and row["agent_exit_code"]:
-        last_line = clip(row["agent_log"].strip().rpartition("\n")[2], 120)
-        why += f"; the agent had exited with {row['agent_exit_code']}" + f": {last_line}" * bool(last_line)
-    return f"{row['task']} #{row['attempt']} {row['status']}{limit}{why}"
+    line = f"{row['task']} #{row['attempt']} {row['status']}"
+    if row["stopped"] not in (None, "finished"):
+        line += f" at its limit of {row['stopped']}"
+    if row["status"] == "passed":
+        return line
+    line += f": {clip(row['reason'], 300)}"
+    if row["agent_exit_code"]:
+        line += f"; the agent had exited with {row['agent_exit_code']}"
+        if last_line := clip(row["agent_log"].strip().rpartition("\n")[2], 120):
+            line += f": {last_line}"
+    return line
 
 
 @contextlib.contextmanager
@@ -148,17 +164,20 @@ def _owning(store: Store, id: str | None, draft: UnsavedPlan, file: ResultsFile)
             yield evaluation
         finally:
             evaluation.tidy()
-        left = len(evaluation.pending())
-        run._session.commit(
-            "close", status="failed" if left else "done", reason=f"{left} attempts have no verdict" * bool(left)
-        )
+        if left := len(evaluation.pending()):
+            run._session.commit("close", status="failed", reason=f"{left} attempts have no verdict")
+        else:
+            run._session.commit("close", status="done")
 
 
 class Evaluation:
     """One whose lease and results file this process holds."""
 
     def __init__(self, store: Store, id: str, plan: Plan, suite: Suite, file: ResultsFile) -> None:
-        self.id, self.plan, self._store, self._file = id, plan, store, file
+        self.id = id
+        self.plan = plan
+        self._store = store
+        self._file = file
         self._keys = [(task.id, number) for number in range(1, suite.attempts + 1) for task in suite.tasks]
         self._order = {task: place for place, task in enumerate(plan.tasks)}
 
@@ -184,7 +203,8 @@ class Evaluation:
 
     def run(self, jobs: int, retries: int) -> Rows:
         """Run the pending attempts, and yield each row once it is written. Leaving early kills those under way."""
-        stopping, idle = threading.Event(), queue.SimpleQueue[Worker]()
+        stopping = threading.Event()
+        idle = queue.SimpleQueue[Worker]()
         workers = [Worker(self._store, self.plan.agent, stopping) for _ in range(jobs)]
         for worker in workers:
             idle.put(worker)
@@ -199,7 +219,8 @@ class Evaluation:
         pool = ThreadPoolExecutor(jobs, "waypost-eval")
         try:
             for future in as_completed(pool.submit(attempt, key) for key in self.pending()):
-                self.record(row := future.result())
+                row = future.result()
+                self.record(row)
                 yield row
         finally:
             stopping.set()
@@ -210,8 +231,9 @@ class Evaluation:
     def export(self, folder: Path) -> None:
         """Write each judged attempt's verdict and artifacts, in a folder named after its episode."""
         for task, number in self._keys:
+            id = attempt_id(self.id, task, number)
             with contextlib.suppress(RunNotFound):
-                if kept := finishing.find(self._store, id := attempt_id(self.id, task, number)):
+                if kept := finishing.find(self._store, id):
                     finishing.export(self._store, kept, folder.absolute() / id)
 
     def summary(self) -> dict[str, Any]:

@@ -48,7 +48,8 @@ class Plan(Struct, frozen=True, kw_only=True):
         return msgspec.msgpack.decode(msgspec.msgpack.encode(self))  # type: ignore[no-any-return]
 
     def task(self, store: Store, id: str) -> Task:
-        entry, read = self.tasks[id], store._storage.blobs.read
+        entry = self.tasks[id]
+        read = store._storage.blobs.read
         files, hidden = (msgspec.msgpack.decode(read(ref), type=Files) for ref in (entry.files, entry.verify_files))
         for name, (mode, _) in chain(files.items(), hidden.items(), self.agent.script.items()):
             if not is_plain_path(name) or mode not in (0o644, 0o755):
@@ -64,7 +65,8 @@ def read_plan(store: Store, evaluation: str) -> Plan:
     if "evaluation_format" not in state:
         raise UsageError(f"Run {evaluation} is not an evaluation. `waypost ls` lists the runs.")
     with contextlib.suppress(msgspec.ValidationError):
-        if (plan := msgspec.convert(state, Plan)).evaluation_format == FORMAT:
+        plan = msgspec.convert(state, Plan)
+        if plan.evaluation_format == FORMAT:
             return plan
     raise WaypostError(f"Evaluation {evaluation} is stored in a form that this waypost cannot read. Upgrade waypost.")
 

@@ -11,9 +11,10 @@ import msgspec
 from msgspec.structs import replace
 
 from waypost._base.errors import UsageError, warn
+from waypost._episodes import baseline as baselines
 from waypost._episodes import finishing
-from waypost._episodes.baseline import Baseline
-from waypost._episodes.collections import Baselines
+from waypost._episodes.baseline import StoredBaseline
+from waypost._episodes.build import build
 from waypost._episodes.contract import facts_in
 from waypost._episodes.overlay import Files
 from waypost._episodes.recipe import Recipe, read_recipe
@@ -26,6 +27,7 @@ from waypost._evals.suite import Suite, Task
 from waypost._runs.run import Run
 from waypost._runs.sandboxed import secret_values
 from waypost._runs.store import Store
+from waypost._runs.views import RunView
 
 _ANEW = "Put it back, or start a new evaluation with another --out"
 Tell = Callable[[str], object]
@@ -40,8 +42,9 @@ class UnsavedPlan(NamedTuple):
 
     def save(self, store: Store, run: Run, old: Plan | None, file: ResultsFile) -> Plan:
         """Tasks may be added to a plan, and corrected until one of their attempts is scored. Those then start over."""
-        suite, source, baselines = self
-        session, entries = run._session, dict(old.tasks) if old else {}
+        suite = self.suite
+        session = run._session
+        entries = dict(old.tasks) if old else {}
         refs: dict[int, bytes] = {}  # tasks share the suite's own files
         outdated: list[str] = []
 
@@ -59,7 +62,7 @@ class UnsavedPlan(NamedTuple):
             bare = keep(
                 task, msgspec.json.encode(replace(task, baseline="", files={}, verify_files={}), order="sorted")
             )
-            entry = StoredTask(baselines[task.id], bare, refs[id(task.files)], refs[id(task.verify_files)])
+            entry = StoredTask(self.baselines[task.id], bare, refs[id(task.files)], refs[id(task.verify_files)])
             if entries.get(task.id) == entry:
                 continue
             if task.id in entries:
@@ -73,7 +76,7 @@ class UnsavedPlan(NamedTuple):
             session.staged.blobs += (entry.task, entry.files, entry.verify_files)
         for attempt in outdated:
             store.delete(attempt)
-        plan = Plan(agent=suite.agent, source=source, tasks=entries)
+        plan = Plan(agent=suite.agent, source=self.source, tasks=entries)
         run.state = plan.as_state()
         run.checkpoint()
         return plan
@@ -99,27 +102,44 @@ def _choose(
     start = baseline = None
     hidden: Files = {}
     if source is not None:
-        run, at_sign, at = source.partition("@")
-        resumed = old and old.source and old.source.run == run and not at_sign  # its latest may have moved since
-        view = store.read(run, old.source.seq if old and old.source and resumed else at if at_sign else None)
+        run = source.partition("@")[0]
+        view = _read_source(store, source, old)
         store._storage.catalog.restorable(view._point)
         facts = facts_in(view._recorded, run, view._fold.trace)
-        if not (baseline := facts.baseline):
+        baseline = facts.baseline
+        if not baseline:
             raise UsageError(f"Run {run} works in your own folder. Branch an episode that was made on a baseline.")
         start = Source(store._storage.catalog.name(view._point.run), view.seq)
         hidden = finishing.hidden_files(facts.contract)  # read here: no worker reads a folder that a stored run names
         if made_for := view._recorded.get(EVALUATION):
             only = only or [made_for["task"]]
-            marked = store._storage.catalog.marked(view._run, f"label:{TASK_READY}")
-            if marked and not store._journal.latest_in(store._journal.lineage(view._point), marked):
+            if _is_before_task_files(store, view):
                 raise UsageError(f"At {start} the task's files were not yet in place. Use {run}@{TASK_READY} or later.")
-    if unknown := sorted(set(only) - {task.id for task in suite.tasks}):
-        raise UsageError(f"{suite.path} has no task {unknown[0]!r:.60}. Name one of its tasks with --task.")
-    tasks = [task for task in suite.tasks if not only or task.id in only]
+    tasks = _named_tasks(suite, only)
     if start and len(tasks) > 1:
         raise UsageError(f"The branches of {start} need one task to be judged by. Name it with --task.")
     tasks = [replace(task, verify_files=hidden | task.verify_files) for task in tasks] if hidden else tasks
     return replace(suite, tasks=tasks), start, baseline
+
+
+def _read_source(store: Store, source: str, old: Plan | None) -> RunView:
+    run, at_sign, at = source.partition("@")
+    if at_sign:
+        return store.read(run, at)
+    if old and old.source and old.source.run == run:  # its latest may have moved since the evaluation began
+        return store.read(run, old.source.seq)
+    return store.read(run)
+
+
+def _is_before_task_files(store: Store, view: RunView) -> bool:
+    marked = store._storage.catalog.marked(view._run, f"label:{TASK_READY}")
+    return bool(marked) and not store._journal.latest_in(store._journal.lineage(view._point), marked)
+
+
+def _named_tasks(suite: Suite, only: Sequence[str]) -> list[Task]:
+    if unknown := sorted(set(only) - {task.id for task in suite.tasks}):
+        raise UsageError(f"{suite.path} has no task {unknown[0]!r:.60}. Name one of its tasks with --task.")
+    return [task for task in suite.tasks if not only or task.id in only]
 
 
 def _check_agent(store: Store, suite: Suite, here: bool) -> None:
@@ -138,39 +158,65 @@ def _baselines(
     store: Store, suite: Suite, old: Plan | None, pinned: str | None, here: bool, tell: Tell
 ) -> dict[str, str]:
     """Each task's baseline. Every file is read before the first is built, and a task that has begun keeps its own."""
-    library = Baselines(store)
     if pinned:
-        _register_secrets(store, library.get(pinned)._recipe, here)
-        return {task.id: str(library.get(pinned)) for task in suite.tasks}
+        baseline = baselines.find(store._storage, pinned)
+        _register_secrets(store, baseline.recipe, here)
+        return {task.id: str(baseline) for task in suite.tasks}
+    recipes = _read_recipes(store, suite, here)
+    planned = old.tasks if old else {}
+    begun = {task.id: planned[task.id].baseline for task in suite.tasks if task.id in planned}
+    in_use = {task.baseline: begun[task.id] for task in suite.tasks if task.id in begun}
+    found = {reference: _still_valid(store, name, reference, recipes[reference]) for reference, name in in_use.items()}
+    built = baselines.stored(store._storage)
+    for reference, recipe in recipes.items():
+        if reference not in found:
+            found[reference] = _find_or_build(store, reference, recipe, built, tell)
+    return {task.id: begun.get(task.id) or str(found[task.baseline]) for task in suite.tasks}
+
+
+def _is_file(reference: str) -> bool:
+    """A suite refers to a baseline by its file or by its name."""
+    return reference.lower().endswith(".toml")
+
+
+def _read_recipes(store: Store, suite: Suite, here: bool) -> dict[str, Recipe]:
+    """By the suite's reference to each."""
     recipes: dict[str, Recipe] = {}
-    found: dict[str, Baseline] = {}
     for task in suite.tasks:
+        if task.baseline in recipes:
+            continue
         try:
-            if task.baseline not in recipes:
-                is_file = task.baseline.lower().endswith(".toml")
-                recipes[task.baseline] = read_recipe(task.baseline) if is_file else library.get(task.baseline)._recipe
-                _register_secrets(store, recipes[task.baseline], here)
+            if _is_file(task.baseline):
+                recipe = read_recipe(task.baseline)
+            else:
+                recipe = baselines.find(store._storage, task.baseline).recipe
+            _register_secrets(store, recipe, here)
         except UsageError as error:
             raise UsageError(f"{suite.path}, task {task.id!r}, the key 'baseline': {error}") from None
-    begun = {task.id: old.tasks[task.id].baseline for task in suite.tasks if old and task.id in old.tasks}
-    for reference, name in {task.baseline: begun[task.id] for task in suite.tasks if task.id in begun}.items():
-        found[reference] = baseline = library.get(name)
-        if baseline._recipe != recipes[reference]:
-            raise UsageError(f"The baseline {reference} has changed since this evaluation began. {_ANEW}.")
-        if reference.lower().endswith(".toml") and not _is_current(baseline):
-            warn(f"What {reference} is built from has changed. This evaluation carries on with {baseline}.")
-    built = library.list()
-    for reference, recipe in recipes.items():
-        if reference in found:
-            continue
-        if not reference.lower().endswith(".toml"):
-            found[reference] = library.get(reference)
-        elif current := next((one for one in built if one._recipe == recipe and _is_current(one)), None):
-            found[reference] = current
-        else:
-            tell(f"Building the baseline {recipe.name}.")
-            found[reference] = library.build(reference)
-    return {task.id: begun.get(task.id) or str(found[task.baseline]) for task in suite.tasks}
+        recipes[task.baseline] = recipe
+    return recipes
+
+
+def _still_valid(store: Store, name: str, reference: str, recipe: Recipe) -> StoredBaseline:
+    """The build that the evaluation began on, unless the suite now asks for another recipe."""
+    baseline = baselines.find(store._storage, name)
+    if baseline.recipe != recipe:
+        raise UsageError(f"The baseline {reference} has changed since this evaluation began. {_ANEW}.")
+    if _is_file(reference) and not _is_current(baseline):
+        warn(f"What {reference} is built from has changed. This evaluation carries on with {baseline}.")
+    return baseline
+
+
+def _find_or_build(
+    store: Store, reference: str, recipe: Recipe, built: list[StoredBaseline], tell: Tell
+) -> StoredBaseline:
+    if not _is_file(reference):
+        return baselines.find(store._storage, reference)
+    for baseline in built:
+        if baseline.recipe == recipe and _is_current(baseline):
+            return baseline
+    tell(f"Building the baseline {recipe.name}.")
+    return build(store._storage, store._secrets, recipe, None)
 
 
 def _register_secrets(store: Store, recipe: Recipe, required: bool) -> None:
@@ -178,9 +224,10 @@ def _register_secrets(store: Store, recipe: Recipe, required: bool) -> None:
     store._secrets = store._secrets | secret_values(recipe.secrets, store._secrets, required=required)
 
 
-def _is_current(baseline: Baseline) -> bool:
+def _is_current(baseline: StoredBaseline) -> bool:
     """Whether nothing that it was built from has changed since."""
-    recipe, built = baseline._recipe, baseline.built.timestamp()
+    recipe = baseline.recipe
+    built = baseline.built.timestamp()
     for root in filter(None, (recipe.workspace, recipe.base.partition("rootfs:")[2])):
         inside = (os.path.join(folder, name) for folder, *names in os.walk(root) for some in names for name in some)
         if os.lstat(root).st_ctime > built or any(os.lstat(path).st_ctime > built for path in inside):

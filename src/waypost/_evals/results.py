@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -16,7 +16,7 @@ from waypost._evals.results_file import FORMAT
 from waypost._evals.suite import Task
 from waypost._journal.fold import Fold
 from waypost._journal.reader import Journal
-from waypost._journal.records import MODEL, ORIGINS, Note, Progress
+from waypost._journal.records import MODEL, ORIGINS, Note, Progress, Record
 from waypost._runs.session import Session
 from waypost._runs.store import Store
 from waypost._runs.views import RunView
@@ -54,44 +54,70 @@ def contexts(view: RunView) -> list[dict[str, Any]]:
     Messages are only ever added, so each earlier request of a context is a prefix of the last. A change of
     system prompt or tools starts a new entry, as a handover does.
     """
-    journal, fold, found = Journal(view._storage.catalog), Fold(), []
-    schemas: list[Any] = []
-    sent_with: tuple[Any, ...] | None = None  # dialect, system prompt and schemas, if a reply awaits its entry
-    reply_at = foreign = reasoning_from = 0
-
-    def close() -> None:
-        nonlocal sent_with
-        if sent_with is None:
-            return
-        (dialect, system, tools), sent_with = sent_with, None
-        speaker = _dialects.DIALECTS[dialect]
-        sent = speaker.sendable(fold.messages[:reply_at], reasoning_from)
-        offered = [speaker.tool(_dialects.Schema(*schema)) for schema in tools]
-        request = speaker.request(_dialects.Prompt(messages=[m for _, m in sent], system=system, tools=offered))
-        added = len(request.get("messages", sent)) - len(sent)  # the system prompt, where that is a message
-        origins = ["system"] * added + [ORIGINS[fold.origins[at]] for at, _ in sent]
-        before = added + sum(at < foreign for at, _ in sent) if foreign else 0
-        end = next((at for at in range(reply_at, len(fold.origins)) if fold.origins[at] != MODEL), len(fold.origins))
-        found.append(
-            {"request": request, "reply": fold.messages[reply_at:end], "origins": origins, "inherited": before}
-        )
-
+    journal = Journal(view._storage.catalog)
+    rollout = _Rollout()
     for span in journal.lineage(view._point):
         for record in journal.records(span):
-            if record.keyframe:
-                close()
-                foreign = 0
-            fold.apply([journal.with_media(record)])
-            schemas = next((n.detail["schemas"] for n in reversed(record.notes) if n.kind == _TOOLS), schemas)
-            if span.run != view._run.number:
-                foreign = len(fold.messages)
-            elif MODEL in record.origins:
-                if sent_with != (now := (fold.setup.dialect or "openai", fold.setup.whole_system(), schemas)):
-                    close()
-                sent_with, reply_at = now, fold.progress.reply_at
-                reasoning_from = fold.progress.reasoning_from
-    close()
-    return found
+            rollout.read(journal.with_media(record), is_own=span.run == view._run.number)
+    rollout.close_entry()
+    return rollout.entries
+
+
+class _SentWith(NamedTuple):
+    dialect: str
+    system: Any
+    schemas: list[Any]
+
+
+class _Rollout:
+    """Folds a run's records, and makes an entry of each context as it ends."""
+
+    def __init__(self) -> None:
+        self.entries: list[dict[str, Any]] = []
+        self._fold = Fold()
+        self._schemas: list[Any] = []
+        self._sent_with: _SentWith | None = None  # set while a reply awaits its entry
+        self._reply_at = 0
+        self._reasoning_from = 0
+        self._inherited = 0  # how many of this context's messages are from the run that was forked
+
+    def read(self, record: Record, *, is_own: bool) -> None:
+        fold = self._fold
+        if record.keyframe:
+            self.close_entry()
+            self._inherited = 0
+        fold.apply([record])
+        for note in record.notes:
+            if note.kind == _TOOLS:
+                self._schemas = note.detail["schemas"]
+        if not is_own:
+            self._inherited = len(fold.messages)
+        elif MODEL in record.origins:
+            sent_with = _SentWith(fold.setup.dialect or "openai", fold.setup.whole_system(), self._schemas)
+            if sent_with != self._sent_with:
+                self.close_entry()
+            self._sent_with = sent_with
+            self._reply_at = fold.progress.reply_at
+            self._reasoning_from = fold.progress.reasoning_from
+
+    def close_entry(self) -> None:
+        if self._sent_with is None:
+            return
+        dialect, system, tools = self._sent_with
+        self._sent_with = None
+        fold = self._fold
+        reply_at = self._reply_at
+        speaker = _dialects.DIALECTS[dialect]
+        sent = speaker.sendable(fold.messages[:reply_at], self._reasoning_from)
+        offered = [speaker.tool(_dialects.Schema(*schema)) for schema in tools]
+        request = speaker.request(_dialects.Prompt(messages=[m for _, m in sent], system=system, tools=offered))
+        added_count = len(request.get("messages", sent)) - len(sent)  # the system prompt, where that is a message
+        origins = ["system"] * added_count + [ORIGINS[fold.origins[at]] for at, _ in sent]
+        before = added_count + sum(at < self._inherited for at, _ in sent) if self._inherited else 0
+        end = next((at for at in range(reply_at, len(fold.origins)) if fold.origins[at] != MODEL), len(fold.origins))
+        self.entries.append(
+            {"request": request, "reply": fold.messages[reply_at:end], "origins": origins, "inherited": before}
+        )
 
 
 def _plain(value: Any) -> Any:
@@ -101,24 +127,28 @@ def _plain(value: Any) -> Any:
 
 def make_row(store: Store, evaluation: str, task_id: str, number: int, plan: Plan) -> dict[str, Any]:
     """Until the attempt has a verdict, its status is `error`."""
-    id, entry = attempt_id(evaluation, task_id, number), plan.tasks[task_id]
+    id = attempt_id(evaluation, task_id, number)
+    entry = plan.tasks[task_id]
     task = msgspec.json.decode(store._storage.blobs.read(entry.task), type=Task)
     row: dict[str, Any] = {"format": FORMAT, "evaluation": evaluation, "task": task_id, "attempt": number}
     row |= {"status": "error", "reward": None, "reason": "", "stopped": None, "run": id, "seq": None}
-    row |= {"baseline": entry.baseline, "parent": plan.source and str(plan.source), "model": plan.agent.model}
+    parent = str(plan.source) if plan.source else None
+    row |= {"baseline": entry.baseline, "parent": parent, "model": plan.agent.model}
     row |= {"turns": 0, "input_tokens": 0, "output_tokens": 0, "seconds": 0.0, "retries": 0}
     row |= {"agent_exit_code": None, "agent_log": "", "violations": [], "reverted": [], "log": "", "artifacts": []}
     row |= {"metadata": task.metadata, "dialect": None, "contexts": []}
     with contextlib.suppress(RunNotFound):
         view = store.read(id)
-        progress, start = view._fold.progress, inherited(view)
+        progress = view._fold.progress
+        start = inherited(view)
         row |= {"seq": view.seq, "dialect": view.dialect, "turns": progress.turn - start.turn}
         row |= {name: getattr(progress, name) - getattr(start, name) for name in ("input_tokens", "output_tokens")}
         row |= {name: value for name, value in (ending(view) or {}).items() if name in row}
         row["reason"] = view._fold.last.reason if view.status == "failed" else ""
         row["contexts"] = _plain(contexts(view))
-        for context in row["contexts"] if plan.agent.model else ():
-            context["request"] |= plan.agent.options
+        if plan.agent.model:
+            for context in row["contexts"]:
+                context["request"] |= plan.agent.options
         if kept := kept_in(view):
             verdict = kept.verdict
             row |= {"status": verdict.status, "reward": verdict.score, "reason": verdict.reason, "seq": verdict.seq}

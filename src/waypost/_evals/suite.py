@@ -7,7 +7,7 @@ import json
 import os
 import re
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
@@ -23,7 +23,8 @@ from waypost._episodes.overlay import Files, is_plain_path, read_folder
 
 MOST_ATTEMPTS = 10_000
 MOST_COMMAND_BYTES = 100_000
-_MOST_TASKS_BYTES, _MOST_SCRIPT_BYTES = 256 << 20, 1 << 20
+_MOST_TASKS_BYTES = 256 << 20
+_MOST_SCRIPT_BYTES = 1 << 20
 _TASK_ID = re.compile(r"\w[\w.:+/-]{0,199}")
 
 Kind = tuple[Any, str]  # a type, and what to tell someone who gave another
@@ -95,11 +96,17 @@ class Suite(Struct, frozen=True):
     tasks: list[Task]
 
 
+def _fits_a_command(text: str) -> bool:
+    return "\0" not in text and len(text.encode()) <= MOST_COMMAND_BYTES
+
+
 class _Table:
     """Values from one place in a file, which errors name."""
 
     def __init__(self, where: str, folder: Path, values: Mapping[str, Any], kinds: Mapping[str, Kind]) -> None:
-        self.where, self.folder, self.values = where, folder, {}
+        self.where = where
+        self.folder = folder
+        self.values = {}
         for key, value in values.items():
             if key not in kinds:
                 close = difflib.get_close_matches(key, kinds, 1)
@@ -125,7 +132,7 @@ class _Table:
 
     def check_commands(self, *keys: str) -> None:
         for key in keys:
-            if "\0" in (text := self.values.get(key, "")) or len(text.encode()) > MOST_COMMAND_BYTES:
+            if not _fits_a_command(self.values.get(key, "")):
                 self.refuse(key, f"has a NUL, or over {MOST_COMMAND_BYTES:,} bytes", "Put long text in a file.")
 
     def task_values(self) -> dict[str, Any]:
@@ -160,7 +167,8 @@ def _read_agent(where: str, folder: Path, values: Mapping[str, Any]) -> AgentSpe
     from waypost._agent.models import Provider
     from waypost._dialects import DIALECTS
 
-    if len(kinds := [kind for kind in _AGENTS if kind in values]) != 1:
+    kinds = [kind for kind in _AGENTS if kind in values]
+    if len(kinds) != 1:
         _Table(where, folder, values, {key: kind for keys in _AGENTS.values() for key, kind in keys.items()})
         raise UsageError(f"{where}: give exactly one of the keys 'command', 'function' and 'model'.")
     table = _Table(where, folder, values, _AGENTS[kinds[0]])
@@ -187,7 +195,8 @@ def _script(table: _Table, command: str) -> Files:
     """The file that `./solve.sh` or `sh solve.sh` means, if it lies beside the suite, as a function's would."""
     for word in [word for word in words_of(command) if not word.startswith("-")][:2]:
         name = word.removeprefix("./")
-        if is_plain_path(name) and os.path.isfile(file := table.folder / name):
+        file = table.folder / name
+        if is_plain_path(name) and os.path.isfile(file):
             try:
                 if file.stat().st_size > _MOST_SCRIPT_BYTES:
                     table.refuse("command", f"names {file}, which is over 1 MB", "Put it in the baseline.")
@@ -199,12 +208,14 @@ def _script(table: _Table, command: str) -> Files:
 
 def _rows(suite: _Table, path: Path) -> Iterator[tuple[str, str, Path, dict[str, Any]]]:
     """Each task's file, its place there, the folder that its paths start from, and its values."""
-    if isinstance(tasks := suite.values.get("tasks", []), list):
+    tasks = suite.values.get("tasks", [])
+    if isinstance(tasks, list):
         yield from ((str(path), f"number {number}", suite.folder, row) for number, row in enumerate(tasks, 1))
         return
     file = suite.path("tasks", tasks)
     for number, line in enumerate(read_typed(file, "tasks file", _MOST_TASKS_BYTES).split("\n"), 1):
-        if not (line := line.strip(" \t\ufeff")):  # files that were joined have a BOM each
+        line = line.strip(" \t\ufeff")  # files that were joined have a BOM each
+        if not line:
             continue
         try:
             row = json.loads(line)
@@ -214,6 +225,27 @@ def _rows(suite: _Table, path: Path) -> Iterator[tuple[str, str, Path, dict[str,
         if not isinstance(row, dict):
             raise UsageError(f"{file}: line {number} is not a JSON object. Write one task on each line.")
         yield str(file), f"on line {number}", file.parent, row
+
+
+def _choose_agent(suite: _Table, given: Mapping[str, Any] | None) -> AgentSpec:
+    own = suite.values.get("agent")
+    if given:  # another of the same kind keeps the suite's settings
+        kept = own if own and own.keys() & given.keys() & _AGENTS.keys() else {}
+        return _read_agent("The options", Path.cwd(), {**kept, **given})
+    if own is None:
+        suite.refuse("agent", "is missing", 'Add agent = { command = "..." }, or a function or a model.')
+    return _read_agent(f"{suite.where}, agent", suite.folder, own)
+
+
+def _task_id(table: _Table, taken: Container[str]) -> str:
+    if "id" not in table.values:
+        table.refuse("id", "is missing", "Give each task its own.")
+    id = str(table.values["id"])
+    if not _TASK_ID.fullmatch(id):
+        table.refuse("id", f"is {id!r:.60}", "Use up to 200 letters, digits and . : + / - _, with no space.")
+    if id in taken:
+        table.refuse("id", "is that of an earlier task", "Give each task its own.")
+    return id
 
 
 def load_suite(
@@ -229,29 +261,18 @@ def load_suite(
     forced = _Table("The options", Path.cwd(), overrides or {}, _SUITE)
     if not isinstance(agent, Mapping | None):
         forced.refuse("agent", f"is {agent!r:.60}", 'Give a table, such as {"function": "agent.py:solve"}.')
-    own = suite.values.get("agent")
-    if agent:  # another of the same kind keeps the suite's settings
-        kept = own if own and own.keys() & agent.keys() & _AGENTS.keys() else {}
-        spec = _read_agent("The options", Path.cwd(), {**kept, **agent})
-    elif own is None:
-        suite.refuse("agent", "is missing", 'Add agent = { command = "..." }, or a function or a model.')
-    else:
-        spec = _read_agent(f"{path}, agent", suite.folder, own)
-    defaults, tasks = suite.task_values(), dict[str, Task]()
+    spec = _choose_agent(suite, agent)
+    defaults = suite.task_values()
+    tasks = dict[str, Task]()
     for source, place, folder, row in _rows(suite, path):
         name = f"{row['id']!r:.60} ({place})" if "id" in row else place
         table = _Table(f"{source}, task {name}", folder, row, _TASK)
         found = defaults | table.task_values() | forced.task_values()
-        if "id" not in table.values:
-            table.refuse("id", "is missing", "Give each task its own.")
-        if not _TASK_ID.fullmatch(id := str(table.values["id"])):
-            table.refuse("id", f"is {id!r:.60}", "Use up to 200 letters, digits and . : + / - _, with no space.")
-        if id in tasks:
-            table.refuse("id", "is that of an earlier task", "Give each task its own.")
+        id = _task_id(table, taken=tasks)
         for key in ("goal", "verify", "baseline"):
             if key not in found:
                 table.refuse(key, "is missing", "Set it for the task, or at the top of the suite.")
-        if spec.command and ("\0" in found["goal"] or len(found["goal"].encode()) > MOST_COMMAND_BYTES):
+        if spec.command and not _fits_a_command(found["goal"]):
             table.refuse("goal", "has a NUL, or is too long for a command's environment", "Put it in `files`.")
         tasks[id] = Task(id=id, **found)
     if not tasks:

@@ -42,7 +42,8 @@ class _Pipes(NamedTuple):
         self.tell({"alarm": seconds})
 
     def draining(self) -> bool:
-        (poll := select.poll()).register(self.drain)
+        poll = select.poll()
+        poll.register(self.drain)
         return bool(poll.poll(0))
 
 
@@ -58,7 +59,8 @@ def _work(job: dict[str, Any], pipes: _Pipes) -> NoReturn:
         pipes.tell({"error": ""})
         code = 0
     except BaseException as error:
-        hide, ours = Secrets(job["secrets"]).hide, isinstance(error, WaypostError | agents.SandboxFailed)
+        hide = Secrets(job["secrets"]).hide
+        ours = isinstance(error, WaypostError | agents.SandboxFailed)
         report = {
             "error": (hide(str(error)) if isinstance(error, agents.SandboxFailed) else describe(error, hide))[:2000],
             "log": "" if ours else hide("".join(traceback.format_exception(error)))[-4000:],
@@ -81,12 +83,20 @@ def main() -> None:
         importlib.import_module(module)
     Toolkit([read_output])  # pydantic's first schema costs a third of a short attempt
     while line := sys.stdin.readline():
-        if not (child := os.fork()):
+        child = os.fork()
+        if not child:
             _work(json.loads(line), pipes)
-        while not (ended := os.waitpid(child, os.WNOHANG))[0]:
-            if select.select([sys.stdin], [], [], _POLL_SECONDS)[0]:
-                os.killpg(0, signal.SIGKILL)
-        pipes.tell({"exit": os.waitstatus_to_exitcode(ended[1])})
+        pipes.tell({"exit": _wait_for(child)})
+
+
+def _wait_for(child: int) -> int:
+    """The child's exit code. If the supervisor dies first, this process and the child die too."""
+    while True:
+        ended, status = os.waitpid(child, os.WNOHANG)
+        if ended:
+            return os.waitstatus_to_exitcode(status)
+        if select.select([sys.stdin], [], [], _POLL_SECONDS)[0]:
+            os.killpg(0, signal.SIGKILL)
 
 
 if __name__ == "__main__":

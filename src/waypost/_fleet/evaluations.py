@@ -63,7 +63,7 @@ class AttemptDriver:
             plan = read_plan(self._store, evaluation)
             if plan.agent.function and _resolved(plan.agent.function) not in self._functions:
                 return _UNKNOWN_FUNCTION
-            recipe = baselines.find(storage, plan.tasks[task].baseline)._recipe
+            recipe = baselines.find(storage, plan.tasks[task].baseline).recipe
             try:
                 self._check_trust(recipe)
             except UsageError:

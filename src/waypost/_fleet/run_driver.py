@@ -109,7 +109,7 @@ class RunDriver:
             return
         if EPISODE in view._recorded:
             facts = facts_in(view._recorded, id, view._fold.trace)
-            self.check_trust(baseline_of(self._storage, facts)._recipe)
+            self.check_trust(baseline_of(self._storage, facts).recipe)
         agent = self.bind(self._agent if isinstance(self._agent, Agent) else self._agent(view), self._store)
         folder = self._folder / str(number)
         options: Any = {"state_version": view._fold.setup.state_version} | dict(self._options) | _limits(view)
