@@ -3,6 +3,7 @@
 import json
 import os
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -26,6 +27,22 @@ class Unfinished:
 
     reply: Reply
     how: str
+
+
+@dataclass
+class Events:
+    """A stream, event by event: a dict is sent as JSON data, and text as it is. `then` is called before it closes."""
+
+    events: list
+    then: Callable | None = None
+    content_type: str = "text/event-stream"
+
+
+def event_text(event):
+    if isinstance(event, str):
+        return event
+    name = f"event: {event['type']}\n" if "type" in event else ""
+    return f"{name}data: {json.dumps(event)}\n\n"
 
 
 def unpaired(messages):
@@ -114,13 +131,14 @@ FORMS = {"/v1/messages": anthropic_form, "/v1/chat/completions": chat_form, "/v1
 
 
 class ModelServer(ThreadingHTTPServer):
-    """`script` takes a `Prompt` and returns a `Reply`, a str, a `Failure` or an `Unfinished`."""
+    """`script` takes a `Prompt` and returns a `Reply`, a str, a `Failure`, an `Unfinished` or `Events`."""
 
     daemon_threads = True
 
     def __init__(self, script):
         super().__init__(("127.0.0.1", 0), Handler)
         self.script, self.requests, self.prompts, self.rejections = script, [], [], []
+        self.headers = []
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.env = {
             "ANTHROPIC_BASE_URL": self.url,
@@ -152,6 +170,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.fail(Failure(400, problem))
         prompt = Prompt(messages, [tool.get("function", tool).get("name") for tool in body.get("tools") or []])
         self.server.requests.append(body)
+        self.server.headers.append(self.headers)
         self.server.prompts.append(prompt)
         try:
             reply = self.server.script(prompt)
@@ -160,6 +179,8 @@ class Handler(BaseHTTPRequestHandler):
             reply = Failure(400, self.server.rejections[-1])
         if isinstance(reply, Failure):
             return self.fail(reply)
+        if isinstance(reply, Events):
+            return self.stream(reply)
         reply, how = (reply.reply, reply.how) if isinstance(reply, Unfinished) else (reply, "")
         reply = Reply(reply) if isinstance(reply, str) else reply
         calls = [(f"call_{os.urandom(6).hex()}", name, args) for name, args in reply.calls]
@@ -167,9 +188,18 @@ class Handler(BaseHTTPRequestHandler):
         if not body.get("stream"):
             return self.answer(200, "application/json", json.dumps(whole))
         events = events if how == "broken" else events + last
-        lines = [(f"event: {e['type']}\n" if "type" in e else "") + f"data: {json.dumps(e)}\n\n" for e in events]
+        lines = [event_text(event) for event in events]
         done = "data: [DONE]\n\n" if form is chat_form and how != "broken" else ""
         return self.answer(200, "text/event-stream", "".join(lines) + done)
+
+    def stream(self, stream):
+        self.send_response(200)
+        self.send_header("Content-Type", stream.content_type)
+        self.end_headers()
+        for event in stream.events:
+            self.wfile.write(event_text(event).encode())
+        if stream.then:
+            stream.then()
 
     def fail(self, failure):
         body = json.dumps({"type": "error", "error": {"type": "error", "message": failure.message} | failure.fields})

@@ -19,7 +19,9 @@ from waypost._runs.advance import checkpoint_after_timeout
 from waypost._runs.run import Run
 
 _POLL_SECONDS = 0.05
-_FIRST_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS, _LONGEST_RETRY_AFTER = 0.5, 30.0, 600.0
+_FIRST_BACKOFF_SECONDS = 0.5
+_LONGEST_BACKOFF_SECONDS = 30.0
+_LONGEST_RETRY_AFTER = 600.0
 
 
 class _Abandoned(WaypostError):
@@ -28,42 +30,69 @@ class _Abandoned(WaypostError):
 
 def ask(run: Run, model: Model, request: Json, retries: int) -> Generator[Event, None, Json]:
     """Yields the text as it comes, and returns the provider's response. Nothing is staged."""
-    session, failures = run._session, 0
-    if faults.trial and (known := replay.recorded(session, request)):
-        faults.reach("model.replied")
+    if faults.trial:
+        response = yield from _replayed_or_recorded(run, model, request, retries)
+    else:
+        response = yield from _with_retries(run, model, request, retries)
+    faults.reach("model.replied")
+    return response
+
+
+def _replayed_or_recorded(run: Run, model: Model, request: Json, retries: int) -> Generator[Event, None, Json]:
+    if known := replay.recorded(run._session, request):
         return known
+    try:
+        response = yield from _with_retries(run, model, request, retries)
+    except Exception as error:
+        if complaint := complaint_of(error):
+            replay.record_refusal(run._session, request, str(error), complaint)
+        raise
+    replay.record(run._session, response)
+    return response
+
+
+def _with_retries(run: Run, model: Model, request: Json, retries: int) -> Generator[Event, None, Json]:
+    failures = 0
     while True:
-        spoke = False
-        try:
-            for piece in _attempt(run, model, request):
-                if isinstance(piece, dict):
-                    if faults.trial:
-                        replay.record(session, piece)
-                    faults.reach("model.replied")
-                    return piece
-                spoke = True
-                yield Event("text", piece, run.turn + 1)
-            problem: Exception = _Abandoned("the run is stopping")
-        except Exception as error:
-            problem = error
-        if spoke:
-            yield Event("discard", str(problem), run.turn + 1)
-        if isinstance(problem, Transient):
-            if problem.timed_out:
-                run._uninterrupted(checkpoint_after_timeout, session)
-            if (failures := failures + 1) > retries:
-                raise WaypostError(f"{model.name} failed {failures} times: {problem}. Resume when it is back.")
-            backoff = min(_LONGEST_BACKOFF_SECONDS, _FIRST_BACKOFF_SECONDS * 2 ** (failures - 1))
-            delay = max(min(problem.after, _LONGEST_RETRY_AFTER), backoff * random.uniform(0.5, 1))
-            yield Event("notice", f"{model.name} failed: {problem}. Asking again in {delay:.1f} s.", run.turn)
-            until = time.monotonic() + delay
-            while time.monotonic() < until and not session.is_stopping():
-                time.sleep(_POLL_SECONDS)
-        elif not isinstance(problem, _Abandoned):
-            if faults.trial and (complaint := complaint_of(problem)):
-                replay.record_refusal(session, request, str(problem), complaint)
-            raise problem
-        run._uninterrupted(session.pause_if_stopping)
+        outcome = yield from _outcome_of_attempt(run, model, request)
+        if isinstance(outcome, dict):
+            return outcome
+        if isinstance(outcome, Transient):
+            failures += 1
+            if outcome.timed_out:
+                run._uninterrupted(checkpoint_after_timeout, run._session)
+            if failures > retries:
+                raise WaypostError(f"{model.name} failed {failures} times: {outcome}. Resume when it is back.")
+            yield from _back_off(run, model, outcome, failures)
+        elif not isinstance(outcome, _Abandoned):
+            raise outcome
+        run._uninterrupted(run._session.pause_if_stopping)
+
+
+def _back_off(run: Run, model: Model, problem: Transient, failures: int) -> Generator[Event, None, None]:
+    backoff = min(_LONGEST_BACKOFF_SECONDS, _FIRST_BACKOFF_SECONDS * 2 ** (failures - 1))
+    delay = max(min(problem.after, _LONGEST_RETRY_AFTER), backoff * random.uniform(0.5, 1))
+    yield Event("notice", f"{model.name} failed: {problem}. Asking again in {delay:.1f} s.", run.turn)
+    until = time.monotonic() + delay
+    while time.monotonic() < until and not run._session.is_stopping():
+        time.sleep(_POLL_SECONDS)
+
+
+def _outcome_of_attempt(run: Run, model: Model, request: Json) -> Generator[Event, None, Json | Exception]:
+    """The response, or what went wrong. Text that led to no response is taken back."""
+    spoke = False
+    problem: Exception = _Abandoned("the run is stopping")
+    try:
+        for piece in _attempt(run, model, request):
+            if isinstance(piece, dict):
+                return piece
+            spoke = True
+            yield Event("text", piece, run.turn + 1)
+    except Exception as error:
+        problem = error
+    if spoke:
+        yield Event("discard", str(problem), run.turn + 1)
+    return problem
 
 
 def _attempt(run: Run, model: Model, request: Json) -> Generator[str | Json, None, None]:
