@@ -9,7 +9,7 @@ import pydantic
 import pytest
 
 from support.server import Events, Failure
-from waypost import UsageError, WaypostError
+from waypost import Agent, UsageError, WaypostError, tool
 from waypost._agent.models import Provider, Transient
 from waypost._dialects.complaints import Complaint, complaint_of
 
@@ -317,3 +317,24 @@ def test_the_address_is_known_without_connecting(monkeypatch):
     assert Provider("openai-responses:m").base_url == "http://127.0.0.1:1/v1"
     assert Provider("openai:m", client).base_url == "http://127.0.0.1:2/v1/"
     assert Provider("anthropic:m").base_url is None
+
+
+def test_the_agent_asks_again_after_silence_and_says_so(serve, store):
+    released = threading.Event()
+    answers = [Events([chunk(content="Ha")], then=released.wait)]
+    serve(lambda _: answers.pop() if answers else "Whole.")
+    events = list(Agent("openai:m", store=store, silence_seconds=0.5).stream("r", goal="Go."))
+    released.set()
+    assert any(event.kind == "notice" and "sent nothing for 0.5 s" in event.text for event in events)
+    assert store.read("r").answer == "Whole."
+
+
+@pytest.mark.parametrize("stop", ["max_tokens", "tool_use"])
+def test_half_written_input_never_runs_and_is_sent_back_as_an_object(serve, store, stop):
+    paid = []
+    pay = tool(name="pay")(lambda cents=0: paid.append(cents))
+    call = block(0, {"type": "tool_use", "id": "t", "name": "pay", "input": {}}, *written('{"cents": 10'))
+    server = serve(lambda prompt: "Sorry." if prompt.results else Events(message(call, stop=stop)))
+    assert Agent("anthropic:m", tools=[pay], store=store).run("r", goal="Pay.").answer == "Sorry."
+    assert paid == []
+    assert server.requests[1]["messages"][1]["content"][0]["input"] == {}

@@ -66,6 +66,8 @@ class Agent:
         model_options: More parameters of the request, such as `thinking` or `reasoning`.
         client: The SDK's sync client, if its environment variables are not enough.
         retries: How often to ask again when the provider is busy, down or breaks off.
+        silence_seconds: How long the provider may send nothing before it is asked again: by default 300 for
+            Anthropic and 600 for the others. A timeout that is set on `client` wins.
     """
 
     def __init__(
@@ -83,11 +85,14 @@ class Agent:
         model_options: Mapping[str, Any] | None = None,
         client: Any = None,
         retries: int = 7,
+        silence_seconds: float | None = None,
     ) -> None:
         if shell not in ("ask", "allow", "off"):
             raise UsageError(f"shell is {shell!r:.60}. Use 'ask', 'allow' or 'off'.")
         check_positive("reply_tokens", reply_tokens, whole=True)
-        self._model = model if isinstance(model, Model) else Provider(str(model), client)
+        if not isinstance(model, Model):
+            model = Provider(str(model), client, silence_seconds=silence_seconds)
+        self._model: Model = model
         self._model_options = dict(model_options or {})
         self._toolkit = Toolkit([*tools, *(self._model_options.pop("tools", None) or ())])
         self._output = None if output is None else OutputType(output)
