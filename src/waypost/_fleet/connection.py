@@ -26,10 +26,12 @@ class Temporal:
         self.address = address or os.environ.get("TEMPORAL_ADDRESS") or "localhost:7233"
 
     async def client(self) -> Client:
+        """The client, which connects at the first call."""
         if self._client is None:
             try:
                 config = ClientConfig.load_client_connect_config()
-                self.address = config["target_host"] = self._given or config.get("target_host") or self.address
+                self.address = self._given or config.get("target_host") or self.address
+                config["target_host"] = self.address
                 if "@" in self.address:
                     raise UsageError("Temporal's address has a password. Give HOST:PORT, and set TEMPORAL_API_KEY.")
                 self._client = await Client.connect(**config)
@@ -38,12 +40,15 @@ class Temporal:
         return self._client
 
     def failure(self, error: Exception) -> WaypostError:
+        """The error to show for one of Temporal's. It has no password."""
         why = "no connection" if "transport" in str(error).lower() else f"{describe(error):.200}"
         return WaypostError(
             f"Cannot use Temporal at {self.address.rpartition('@')[2]} ({why}). Start it, or set TEMPORAL_ADDRESS."
         )
 
     def call(self, request: Callable[[Client], Awaitable[T]]) -> T:
+        """Make a request, and wait for its answer."""
+
         async def ask() -> T:
             try:
                 return await request(await self.client())

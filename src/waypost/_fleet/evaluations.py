@@ -27,13 +27,15 @@ from waypost._fleet.connection import Temporal
 from waypost._fleet.run_driver import DRAINING, StopRequest
 from waypost._fleet.workflows import AGAIN, ATTEMPT, FAILED, OVER
 from waypost._runs.store import Store
+from waypost._storage import Storage
 from waypost._storage.shared.outage import StoreUnreachable
 
 if TYPE_CHECKING:
     from waypost._evals.evaluation import Evaluation
 
 IN_FLIGHT = 1000
-_UNTRUSTED, _UNKNOWN_FUNCTION = "untrusted", "unknown function"
+_UNTRUSTED = "untrusted"
+_UNKNOWN_FUNCTION = "unknown function"
 _REASONS = {
     _UNTRUSTED: "Its baseline uses the worker's machine. Start the workers with --trust-baselines.",
     _UNKNOWN_FUNCTION: "The workers were not started with this agent. Give them the same --function, at the same path.",
@@ -49,15 +51,18 @@ class AttemptDriver:
     """The worker's end."""
 
     def __init__(self, store: Store, functions: Collection[str], check_trust: Callable[[Recipe], None]) -> None:
-        self._store, self._check_trust = store, check_trust
+        self._store = store
+        self._check_trust = check_trust
         self._functions = set(map(_resolved, functions))
         if absent := [function for function in self._functions if not os.path.isfile(function.rpartition(":")[0])]:
             raise UsageError(f"There is no function {min(absent)}. Write FILE.py:NAME, with a file that exists.")
 
     def play(self, evaluation: str, task: str, number: int, retries: int, stop: StopRequest) -> str:
-
-        id, storage = attempt_id(evaluation, task, number), self._store._storage
-        stopping, draining = threading.Event(), threading.Event()
+        """Make one attempt at a task, until it ends or `stop` is requested. Returns how it ended, in fixed words."""
+        id = attempt_id(evaluation, task, number)
+        storage = self._store._storage
+        stopping = threading.Event()
+        draining = threading.Event()
         stop.then(lambda reason: (draining if reason == DRAINING else stopping).set())
         try:
             plan = read_plan(self._store, evaluation)
@@ -85,37 +90,24 @@ class AttemptDriver:
         return FAILED
 
 
-def rows_from_workers(
-    store: Store, temporal: Temporal, task_queue: str, evaluation: Evaluation, jobs: int, retries: int
-) -> Generator[dict[str, Any], None, None]:
-    """As `Evaluation.run`. Leaving early cancels what is under way; after a kill the workers carry on."""
-    pending, leaving = evaluation.pending(), threading.Event()
-    ended: queue.SimpleQueue[tuple[str, int, str] | None] = queue.SimpleQueue()
+class _Dispatcher:
+    """The submitter's end: a workflow for each pending attempt, `jobs` at a time."""
 
-    async def see_through(client: Client, room: asyncio.Semaphore, task: str, number: int) -> None:
-        id = f"{attempt_id(evaluation.id, task, number)}/{store._storage.identity}"
-        arguments = [evaluation.id, task, number, retries, float(store._storage.leases.seconds)]
-        policy = WorkflowIDConflictPolicy.USE_EXISTING
-        async with room:
-            while True:
-                try:
-                    ending = await client.execute_workflow(
-                        ATTEMPT, args=arguments, id=id, task_queue=task_queue, id_conflict_policy=policy
-                    )
-                    return ended.put((task, number, ending))
-                except WorkflowFailureError as error:
-                    if not isinstance(error.cause, CancelledError):  # as one that was just stopped may be
-                        return ended.put((task, number, FAILED))
-                except asyncio.CancelledError:
-                    with contextlib.suppress(RPCError):
-                        await client.get_workflow_handle(id).cancel()
-                    raise
+    def __init__(self, storage: Storage, task_queue: str, evaluation: Evaluation, jobs: int, retries: int) -> None:
+        self._storage = storage
+        self._task_queue = task_queue
+        self._evaluation_id = evaluation.id
+        self._pending = evaluation.pending()
+        self._jobs = jobs
+        self._retries = retries
+        self.leaving = threading.Event()
+        self.ended: queue.SimpleQueue[tuple[str, int, str] | None] = queue.SimpleQueue()  # task, number and ending
 
-    async def see_all_through(client: Client) -> None:
-        room = asyncio.Semaphore(jobs)
-        tasks = [asyncio.create_task(see_through(client, room, *key)) for key in pending]
+    async def see_all_through(self, client: Client) -> None:
+        room = asyncio.Semaphore(self._jobs)
+        tasks = [asyncio.create_task(self._see_through(client, room, *key)) for key in self._pending]
         everything = asyncio.gather(*tasks)
-        while not (everything.done() or leaving.is_set()):
+        while not (everything.done() or self.leaving.is_set()):
             await asyncio.wait([everything], timeout=0.1)
         for task in tasks:
             task.cancel()
@@ -123,10 +115,39 @@ def rows_from_workers(
         with contextlib.suppress(asyncio.CancelledError):
             await everything
 
-    watching = on_thread(lambda: temporal.call(see_all_through))
-    watching.add_done_callback(lambda _: ended.put(None))
+    async def _see_through(self, client: Client, room: asyncio.Semaphore, task: str, number: int) -> None:
+        async with room:
+            ending = await self._execute(client, task, number)
+            self.ended.put((task, number, ending))
+
+    async def _execute(self, client: Client, task: str, number: int) -> str:
+        id = f"{attempt_id(self._evaluation_id, task, number)}/{self._storage.identity}"
+        arguments = [self._evaluation_id, task, number, self._retries, float(self._storage.leases.seconds)]
+        policy = WorkflowIDConflictPolicy.USE_EXISTING
+        while True:
+            try:
+                ending: str = await client.execute_workflow(
+                    ATTEMPT, args=arguments, id=id, task_queue=self._task_queue, id_conflict_policy=policy
+                )
+                return ending
+            except WorkflowFailureError as error:
+                if not isinstance(error.cause, CancelledError):  # as one that was just stopped may be
+                    return FAILED
+            except asyncio.CancelledError:
+                with contextlib.suppress(RPCError):
+                    await client.get_workflow_handle(id).cancel()
+                raise
+
+
+def rows_from_workers(
+    store: Store, temporal: Temporal, task_queue: str, evaluation: Evaluation, jobs: int, retries: int
+) -> Generator[dict[str, Any], None, None]:
+    """As `Evaluation.run`. Leaving early cancels what is under way; after a kill the workers carry on."""
+    dispatcher = _Dispatcher(store._storage, task_queue, evaluation, jobs, retries)
+    watching = on_thread(lambda: temporal.call(dispatcher.see_all_through))
+    watching.add_done_callback(lambda _: dispatcher.ended.put(None))
     try:
-        while news := ended.get():
+        while news := dispatcher.ended.get():
             task, number, ending = news
             row = make_row(store, evaluation.id, task, number, evaluation.plan)
             if row["status"] == "error":
@@ -135,6 +156,6 @@ def rows_from_workers(
             yield row
         watching.result()
     finally:
-        leaving.set()
+        dispatcher.leaving.set()
         with contextlib.suppress(WaypostError):
             watching.result()

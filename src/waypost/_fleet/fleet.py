@@ -56,9 +56,13 @@ class Fleet:
             from waypost._fleet.connection import Temporal
         except ImportError:
             raise UsageError("A fleet needs temporalio. Install waypost[postgres,temporal].") from None
-        self._store, self._storage, self._temporal = store, store._storage, Temporal(temporal)
+        self._store = store
+        self._storage = store._storage
+        self._temporal = Temporal(temporal)
         self._queue = f"waypost/{self._storage.identity}/{queue}"  # no worker of another store takes our ids
-        self._wakeups, self._inbox, self._draining = Wakeups(self._storage), Inbox(self._storage), threading.Event()
+        self._wakeups = Wakeups(self._storage)
+        self._inbox = Inbox(self._storage)
+        self._draining = threading.Event()
 
     def __repr__(self) -> str:
         return f"<Fleet {self._queue} of {self._store.location}>"

@@ -1,4 +1,7 @@
-"""A *stint*: one worker's time with one run, in a folder that is filled from the store and removed afterwards."""
+"""Driving a run on a worker.
+
+A *stint* is one worker's time with one run, in a folder that is filled from the store and removed afterwards.
+"""
 
 from __future__ import annotations
 
@@ -48,10 +51,12 @@ class StopRequest:
         self._act: Callable[[str], object] = lambda _: None
 
     def request(self, reason: str) -> None:
+        """Ask for the stop. The first `reason` is the one that is kept."""
         self.reason = self.reason or reason
         self._act(self.reason)
 
     def then(self, act: Callable[[str], object]) -> None:
+        """Have `act` called with the reason: at once, if the request has come already."""
         self._act = act
         if self.reason:
             act(self.reason)
@@ -61,7 +66,8 @@ class StopRequest:
 def own_folder(store: Store, given: Path | None) -> Iterator[Path]:
     """The folder for this worker's workspaces, empty. A frozen worker keeps its lock, so none can wake in ours."""
     numbered = (store._storage.folder / "workers" / str(number) for number in itertools.count(1))
-    for folder in [given] if given else numbered:
+    candidates = [given] if given else numbered
+    for folder in candidates:
         folder.mkdir(0o700, parents=True, exist_ok=True)
         if given and not (folder / "worker.lock").exists() and any(folder.iterdir()):
             raise UsageError(f"A worker clears its folder, and {folder} is not empty. Name a new folder.")
@@ -77,12 +83,20 @@ def own_folder(store: Store, given: Path | None) -> Iterator[Path]:
 
 
 class RunDriver:
+    """Carries runs on with `agent`, each in its own part of `folder`. `trusting` is `--trust-baselines`."""
+
     def __init__(
         self, store: Store, agent: AgentSource, folder: Path, queue: str, options: RunOptions, *, trusting: bool
     ) -> None:
-        self._store, self._agent, self._folder, self._queue, self._options = store, agent, folder, queue, options
-        self._storage, self._wakeups = store._storage, Wakeups(store._storage)
-        self._inbox, self._trusting = Inbox(store._storage), trusting
+        self._store = store
+        self._agent = agent
+        self._folder = folder
+        self._queue = queue
+        self._options = options
+        self._storage = store._storage
+        self._wakeups = Wakeups(store._storage)
+        self._inbox = Inbox(store._storage)
+        self._trusting = trusting
 
     def advance(self, id: str, number: int, workflow: str, stop: StopRequest) -> str:
         """Raises `RunBusy` and `StoreUnreachable`, which are worth another try."""
@@ -92,8 +106,9 @@ class RunDriver:
                 return OVER  # it has been deleted
             self._drive(id, number, stop, opened)
         except (RunWaiting, RunPaused):
-            asleep = opened and not stop.reason and self._wakeups.add(number, opened[0].seq, self._queue, workflow)
-            return ASLEEP if asleep else AGAIN
+            if opened and not stop.reason and self._wakeups.add(number, opened[0].seq, self._queue, workflow):
+                return ASLEEP
+            return AGAIN
         except (RunBusy, StoreUnreachable):
             raise
         except (Exception, SystemExit) as error:
@@ -144,22 +159,28 @@ class RunDriver:
     def _bring_home(self, id: str) -> None:
         """An episode that was forked into a person's folder, or copied from another store, would go on there."""
         with self._store._borrow(id, "journal") as session:
-            session.fold.folder = session.staged.folder = Folder(str(made_folder(self._storage, session.run)), "", 0)
+            home = Folder(str(made_folder(self._storage, session.run)), "", 0)
+            session.fold.folder = home
+            session.staged.folder = home
             session.commit("resume", files=False)
 
     def check_trust(self, recipe: Recipe) -> None:
         """A baseline comes from the store, so what it asks of this machine needs the worker's own consent."""
         outside = recipe.outside
-        asks = {"host commands": outside.reset or outside.check or outside.dirty, "host folders": recipe.mounts}
-        if not self._trusting and (
-            asked := [what for what, some in (asks | {"secrets": recipe.secrets}).items() if some]
-        ):
+        asks = {
+            "host commands": outside.reset or outside.check or outside.dirty,
+            "host folders": recipe.mounts,
+            "secrets": recipe.secrets,
+        }
+        asked = [what for what, some in asks.items() if some]
+        if asked and not self._trusting:
             raise UsageError(
                 f"The baseline {recipe.name} uses {' and '.join(asked)}. Start the workers with --trust-baselines."
             )
 
     @staticmethod
     def bind(agent: Agent, store: Store) -> Agent:
+        """Give the agent the fleet's store, or refuse one that has another."""
         if not isinstance(agent, Agent):
             raise UsageError(
                 f"A worker needs an Agent, not a {type(agent).__name__}. Give one, or a function that does."
@@ -183,6 +204,8 @@ def _limits(view: RunView) -> dict[str, Any]:
     """All that a worker takes from a stored run's settings is numbers: no code, no path and no permission."""
     settings = view._recorded.get(COMMAND, {})
     limits = {name: settings.get(name) for name in ("context_window", "handover_turns")}
-    turns, tokens = settings.get("max_turns") or None, settings.get("max_tokens") or None
-    limits["budget"] = (turns or tokens) and Budget(turns=turns, tokens=tokens)
+    turns = settings.get("max_turns") or None
+    tokens = settings.get("max_tokens") or None
+    if turns or tokens:
+        limits["budget"] = Budget(turns=turns, tokens=tokens)
     return {name: limit for name, limit in limits.items() if limit}

@@ -27,6 +27,7 @@ _START_SECONDS = 180
 
 
 def find_program(name: str) -> str | None:
+    """The path of a server's program, or None if it is not installed."""
     debian = sorted(glob.glob("/usr/lib/postgresql/*/bin"), reverse=True)
     folders = [os.environ.get("WAYPOST_SERVERS_PATH"), os.environ.get("PATH"), *debian]
     return shutil.which(name, path=os.pathsep.join(filter(None, folders)))
@@ -67,21 +68,25 @@ class Servers:
             self.write_private(file.name, json.dumps({"password": os.urandom(16).hex(), "ports": ports}))
         try:
             settings = json.loads(file.read_bytes())
-            self.password, self.ports = str(settings["password"]), dict(settings["ports"])
+            self.password = str(settings["password"])
+            self.ports = dict(settings["ports"])
         except (ValueError, KeyError, TypeError):
             raise UsageError(f"{file} is not as waypost wrote it. Name another folder.") from None
 
     def write_private(self, name: str, text: str) -> Path:
+        """Write a file in the folder that only this user can read."""
         with open(self.folder / name, "w", opener=private_opener) as file:
             file.write(text)
         return self.folder / name
 
     @property
     def database_url(self) -> str:
+        """PostgreSQL's URL, with its password."""
         return f"postgresql://waypost:{self.password}@{LOOPBACK}:{self.ports['postgres']}/postgres"
 
     @property
     def environment(self) -> dict[str, str]:
+        """The variables that point waypost at these servers."""
         return {
             "WAYPOST_STORE": f"{self.database_url}?bucket=s3://waypost",
             "AWS_ENDPOINT_URL": f"http://{LOOPBACK}:{self.ports['s3.port']}",
@@ -96,8 +101,9 @@ class Servers:
         programs = {name: _program(name) for name in names}
         launchers = {"postgres": self._postgres, "weed": self._weed, "temporal": self._temporal}
         for name in names:
+            port = self.ports["s3.port" if name == "weed" else name]
             with socket.socket() as probe:
-                if not probe.connect_ex((LOOPBACK, port := self.ports["s3.port" if name == "weed" else name])):
+                if not probe.connect_ex((LOOPBACK, port)):
                     raise UsageError(f"Port {port} is in use. Stop the servers of {self.folder}, or name a new folder.")
         checks = {name: launchers[name](program) for name, program in programs.items()}
         for name, check in checks.items():
@@ -116,13 +122,14 @@ class Servers:
             except subprocess.TimeoutExpired:
                 process.kill()
                 process.wait()
-        for part in ("master", "volume", "filer", "s3") if "weed" in stopping else ():  # it has no option to move these
-            with contextlib.suppress(OSError):
-                os.unlink(f"/tmp/seaweedfs-{part}-grpc-{self.ports[f'{part}.port.grpc']}.sock")
+        if "weed" in stopping:
+            for part in ("master", "volume", "filer", "s3"):  # it has no option to move these
+                with contextlib.suppress(OSError):
+                    os.unlink(f"/tmp/seaweedfs-{part}-grpc-{self.ports[f'{part}.port.grpc']}.sock")
 
     def _launch(self, name: str, *words: object, **options: Any) -> subprocess.Popen[bytes]:
         with open(self.folder / f"{name}.log", "ab", opener=private_opener) as log:
-            process = self.processes[name] = subprocess.Popen(
+            process = subprocess.Popen(
                 list(map(str, words)),
                 cwd=self.folder,
                 env={"PATH": os.environ.get("PATH", ""), "HOME": str(self.folder), "LC_ALL": "C"},
@@ -132,9 +139,11 @@ class Servers:
                 start_new_session=True,
                 **options,
             )
+        self.processes[name] = process
         return process
 
     def failure(self, name: str, what: str = "has stopped") -> WaypostError:
+        """The error to show for a server, which names its log."""
         return WaypostError(f"The server {name} {what}. Read {self.folder / name}.log.")
 
     def _await(self, name: str, check: Callable[[], object]) -> None:
@@ -152,12 +161,14 @@ class Servers:
     def _postgres(self, program: str) -> Callable[[], object]:
         import psycopg
 
-        data, user = self.folder / "postgres", self._postgres_user()
+        data = self.folder / "postgres"
+        user = self._postgres_user()
         if not (data / "PG_VERSION").exists():
             data.mkdir(0o700, exist_ok=True)
             secret = self.write_private("password", self.password)
-            for path in (data, secret) if user else ():
-                os.chown(path, user["user"], user["group"])
+            if user:
+                for path in (data, secret):
+                    os.chown(path, user["user"], user["group"])
             options = ["-D", data, "-U", "waypost", "-E", "UTF8", "-A", "scram-sha-256", "--pwfile", secret]
             failed = self._launch("postgres", Path(program).with_name("initdb"), *options, **user).wait()
             secret.unlink()
@@ -179,7 +190,8 @@ class Servers:
         return {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
 
     def _weed(self, program: str) -> Callable[[], object]:
-        (data := self.folder / "weed").mkdir(0o700, exist_ok=True)
+        data = self.folder / "weed"
+        data.mkdir(0o700, exist_ok=True)
         keys = {"accessKey": "waypost", "secretKey": self.password}
         identity = {"name": "waypost", "credentials": [keys], "actions": ["Admin", "Read", "List", "Write"]}
         config = self.write_private("s3.json", json.dumps({"identities": [identity]}))
@@ -194,7 +206,8 @@ class Servers:
         return Bucket("s3://waypost", "servers", 0, self.environment).check  # an admin's first write makes the bucket
 
     def _temporal(self, program: str) -> Callable[[], object]:
-        (data := self.folder / "temporal").mkdir(0o700, exist_ok=True)
+        data = self.folder / "temporal"
+        data.mkdir(0o700, exist_ok=True)
         port = self.ports["temporal"]
         options = ["--headless", "--ip", LOOPBACK, "--port", port, "--db-filename", data / "temporal.db"]
         self._launch("temporal", program, "server", "start-dev", *options)

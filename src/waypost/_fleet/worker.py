@@ -51,15 +51,22 @@ def draining_on_signals(draining: threading.Event) -> Iterator[None]:
 
 
 class Worker:
+    """Serves one task queue until `draining` is set."""
+
     def __init__(
         self, store: Store, driver: RunDriver, attempts: AttemptDriver, queue: str, draining: threading.Event
     ) -> None:
-        self._driver, self._attempts, self._queue, self._draining = driver, attempts, queue, draining
-        self._wakeups, self._lease_seconds = Wakeups(store._storage), store._storage.leases.seconds
+        self._driver = driver
+        self._attempts = attempts
+        self._queue = queue
+        self._draining = draining
+        self._wakeups = Wakeups(store._storage)
+        self._lease_seconds = store._storage.leases.seconds
         self._hide = hider(store)
         self._stops: dict[object, StopRequest] = {}
 
     async def serve(self, temporal: Temporal, slots: int, on_ready: Callable[[], object]) -> None:
+        """Work on up to `slots` runs at once. `on_ready` is called when it starts to ask for them."""
         client = await temporal.client()
         worker = TemporalWorker(
             client,
@@ -71,7 +78,8 @@ class Worker:
             max_heartbeat_throttle_interval=timedelta(seconds=self._lease_seconds / 4),
             graceful_shutdown_timeout=timedelta(days=3650),
         )
-        serving, waking = asyncio.create_task(worker.run()), asyncio.create_task(self._send_wakeups(client))
+        serving = asyncio.create_task(worker.run())
+        waking = asyncio.create_task(self._send_wakeups(client))
         try:
             while not (worker.is_running or serving.done()):
                 await asyncio.wait([serving], timeout=0.01)
@@ -105,11 +113,13 @@ class Worker:
 
     @activity.defn(name=ADVANCE)
     async def advance(self, id: str, number: int) -> str:
+        """One stint with the run that has this id and number."""
         workflow = activity.info().workflow_id or ""
         return await self._beside_heartbeats(number, lambda stop: self._driver.advance(id, number, workflow, stop))
 
     @activity.defn(name=PLAY)
     async def play(self, evaluation: str, task: str, number: int, retries: int) -> str:
+        """One stint with an attempt of an evaluation."""
         key = (evaluation, task, number)
         return await self._beside_heartbeats(key, lambda stop: self._attempts.play(*key, retries, stop))
 
@@ -118,8 +128,10 @@ class Worker:
             return AGAIN
         if key in self._stops:  # this process has been frozen, and its earlier stint has yet to meet the fence
             raise _later("An earlier stint is still ending.")
-        stop = self._stops[key] = StopRequest()
-        ending, cancelled = asyncio.wrap_future(on_thread(lambda: work(stop))), False
+        stop = StopRequest()
+        self._stops[key] = stop
+        ending = asyncio.wrap_future(on_thread(lambda: work(stop)))
+        cancelled = False
         try:
             while not ending.done():
                 activity.heartbeat()

@@ -9,11 +9,18 @@ from temporalio import workflow
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError
 
-RUN, ADVANCE = "waypost.run", "waypost.advance"
-SUBMIT, WAKE, CANCEL = "submit", "wake", "cancel"
-ATTEMPT, PLAY = "waypost.attempt", "waypost.play"
+RUN = "waypost.run"
+ADVANCE = "waypost.advance"
+SUBMIT = "submit"
+WAKE = "wake"
+CANCEL = "cancel"
+ATTEMPT = "waypost.attempt"
+PLAY = "waypost.play"
 # How a stint on one worker ended.
-OVER, ASLEEP, AGAIN, FAILED = "over", "asleep", "again", "failed"
+OVER = "over"
+ASLEEP = "asleep"
+AGAIN = "again"
+FAILED = "failed"
 
 _RETRY = RetryPolicy(initial_interval=timedelta(seconds=0.5), maximum_interval=timedelta(seconds=15))
 
@@ -38,19 +45,24 @@ class RunWorkflow:
     """Cancelling is a signal, because Temporal's own cannot be taken back and would swallow a later submit."""
 
     def __init__(self) -> None:
-        self._wanted, self._woken = True, False
+        self._wanted = True
+        self._woken = False
         self._stint: Task[str] | None = None
 
     @workflow.signal(name=SUBMIT)
     def submit(self) -> None:
-        self._wanted = self._woken = True
+        """The run has been submitted again, which also takes back a cancel."""
+        self._wanted = True
+        self._woken = True
 
     @workflow.signal(name=WAKE)
     def wake(self) -> None:
+        """Someone has had the run's lease, so what it waits for may have come."""
         self._woken = True
 
     @workflow.signal(name=CANCEL)
     def cancel(self) -> None:
+        """End the present stint, and start no other."""
         self._wanted = False
         if stint := self._stint:
             self._stint = None
@@ -58,10 +70,12 @@ class RunWorkflow:
 
     @workflow.run
     async def run(self, id: str, number: int, lease_seconds: float) -> None:
+        """Start one stint after another, until the run is over, has failed or is cancelled."""
         while self._wanted:
             if workflow.info().is_continue_as_new_suggested():
                 workflow.continue_as_new(args=[id, number, lease_seconds])
-            self._woken, self._stint = False, create_task(_on_a_worker(ADVANCE, [id, number], lease_seconds))
+            self._woken = False
+            self._stint = create_task(_on_a_worker(ADVANCE, [id, number], lease_seconds))
             try:
                 ending = await self._stint
             except (ActivityError, CancelledError):
@@ -78,8 +92,12 @@ class RunWorkflow:
 
 @workflow.defn(name=ATTEMPT, sandboxed=False)
 class AttemptWorkflow:
+    """One attempt of an evaluation, handed from worker to worker until it ends."""
+
     @workflow.run
     async def run(self, evaluation: str, task: str, number: int, retries: int, lease_seconds: float) -> str:
-        while (ending := await _on_a_worker(PLAY, [evaluation, task, number, retries], lease_seconds)) == AGAIN:
-            pass
+        """Returns how the attempt's last stint ended."""
+        ending = AGAIN
+        while ending == AGAIN:
+            ending = await _on_a_worker(PLAY, [evaluation, task, number, retries], lease_seconds)
         return ending

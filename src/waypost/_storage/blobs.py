@@ -18,28 +18,34 @@ from typing import Any, Protocol
 from blake3 import blake3
 
 from waypost._base.errors import StoreDamaged
-from waypost._storage.database import Database
+from waypost._storage.database import Database, placeholders
 from waypost._storage.leases import Presence
 
 HASH_BYTES = 32
 WHOLE = 256 << 10  # content up to this size is one blob, and no blob is larger
 PACK_BYTES = 16 << 20
 _CHUNK_BYTES = 64 << 10
-_RAW, _ZSTD = b"\0", b"\1"
+_RAW = b"\0"
+_ZSTD = b"\1"
 _DAMAGED = "damaged:"  # the root whose body has the hashes of damaged blobs
 
 Place = tuple[str, int, int]  # pack, start, length
 
 
 class Packs(Protocol):
+    """Where a store keeps its packs: immutable runs of stored blobs, each with a name."""
+
     def put(self, name: str, parts: Iterable[bytes]) -> None:
         """Durable on return."""
 
-    def get(self, name: str, start: int, length: int) -> bytes | None: ...
+    def get(self, name: str, start: int, length: int) -> bytes | None:
+        """Up to `length` bytes of a pack from `start`, or None if there is no such pack."""
 
-    def delete(self, name: str) -> None: ...
+    def delete(self, name: str) -> None:
+        """Remove a pack, if it exists."""
 
-    def sizes(self) -> dict[str, int]: ...
+    def sizes(self) -> dict[str, int]:
+        """Each pack's size in bytes, by name."""
 
     def publish(self, names: Collection[str]) -> None:
         """Inside the transaction that indexes the packs. Raises if `gc` has given one up."""
@@ -52,6 +58,8 @@ class Packs(Protocol):
 
 
 class Readable(Protocol):
+    """A stream of bytes."""
+
     def read(self, n: int) -> bytes: ...
 
 
@@ -71,6 +79,7 @@ _codecs = _Codecs()
 
 
 def pack_blob(data: bytes) -> bytes:
+    """A blob as it is stored: compressed, if that makes it smaller."""
     squeezed = _codecs.compress(data)
     return _ZSTD + squeezed if len(squeezed) < len(data) else _RAW + data
 
@@ -101,11 +110,13 @@ class BlobReader:
     """Content by ref, given a way to get one blob."""
 
     def blob(self, digest: bytes) -> bytes:
+        """The blob with that hash. Raises `StoreDamaged`."""
         raise NotImplementedError
 
     def chunks(self, ref: bytes) -> list[bytes]:
         """The hashes of the blobs that make up the content, in order."""
-        digest, depth = ref[:HASH_BYTES], ref[HASH_BYTES]
+        digest = ref[:HASH_BYTES]
+        depth = ref[HASH_BYTES]
         if depth == 0:
             return [digest]
         listed = self.read(digest + bytes([depth - 1]))
@@ -117,36 +128,51 @@ class BlobReader:
         return [digest for depth in levels for digest in self.chunks(ref[:HASH_BYTES] + bytes([depth]))]
 
     def stream(self, ref: bytes) -> Iterator[bytes]:
+        """The content, a chunk at a time."""
         return map(self.blob, self.chunks(ref))
 
     def read(self, ref: bytes) -> bytes:
+        """The whole content."""
         return b"".join(self.stream(ref))
 
 
 class Blobs(BlobReader):
+    """The blobs that a store has committed."""
+
     def __init__(self, db: Database, packs: Packs, presence: Presence) -> None:
-        self.db, self.packs, self._presence = db, packs, presence
+        self.db = db
+        self.packs = packs
+        self._presence = presence
 
     def place(self, digest: bytes) -> Place | None:
+        """Where the index says that a blob is."""
         rows = self.db.query("SELECT pack, start, length FROM blobs WHERE hash = ?", (digest,))
         return rows[0] if rows else None
 
     def blob(self, digest: bytes) -> bytes:
-        tried, refetched = None, False
-        while (place := self.place(digest)) != tried and place:  # `gc` may move a blob to a new pack
-            if (stored := self.packs.get(*place)) and (data := unpack_blob(digest, stored)) is not None:
+        tried = None
+        refetched = False
+        place = self.place(digest)
+        while place and place != tried:
+            stored = self.packs.get(*place)
+            data = unpack_blob(digest, stored) if stored else None
+            if data is not None:
                 return data
-            damaged_copy = bool(stored) and not refetched and (refetched := self.packs.forget(place[0]))
-            tried = None if damaged_copy else place
+            if stored and not refetched and self.packs.forget(place[0]):  # only this machine's copy may be damaged
+                refetched = True
+            else:
+                tried = place
+            place = self.place(digest)  # `gc` may have moved it to a new pack
         problem = f"in pack {place[0]} is damaged" if place else "is missing"
         raise StoreDamaged(f"Blob {digest.hex()[:16]} {problem}. Run `waypost verify` for the last good checkpoint.")
 
     def missing(self, digests: Iterable[bytes]) -> set[bytes]:
+        """Those of the hashes that the index lacks."""
         absent = set(digests)
         wanted = sorted(absent)
         for start in range(0, len(wanted), 256):
             some = wanted[start : start + 256]
-            sql = f"SELECT hash FROM blobs WHERE hash IN ({','.join('?' * len(some))})"
+            sql = f"SELECT hash FROM blobs WHERE hash IN ({placeholders(some)})"
             absent.difference_update(row[0] for row in self.db.query(sql, some))
         return absent
 
@@ -156,6 +182,8 @@ class Blobs(BlobReader):
         return {joined[start : start + HASH_BYTES] for start in range(0, len(joined), HASH_BYTES)}
 
     def note_damaged(self, digests: set[bytes]) -> None:
+        """Replace what `damaged` returns."""
+
         def replace() -> None:
             self.db.execute("DELETE FROM roots WHERE name = ?", (_DAMAGED,))
             if digests:
@@ -194,6 +222,7 @@ class Batch(BlobReader):
         return ref
 
     def put_all(self, contents: list[bytes], *, reuse: bool = True) -> list[bytes]:
+        """As `put`, for several contents, with one look in the index."""
         digests = iter(self._put_blobs([data for data in contents if len(data) <= WHOLE], reuse))
         return [
             next(digests) + b"\0" if len(data) <= WHOLE else self._put_chunks(_chunker().cut_buf(data), reuse)
@@ -221,7 +250,8 @@ class Batch(BlobReader):
         unseen = {digest for digest in digests if digest not in self._waiting and digest not in self._written}
         new = self.blobs.missing(unseen)
         if new != unseen and not (reuse and self._trusting):
-            new, self._doubled = unseen, True
+            new = unseen
+            self._doubled = True
         if self._damaged is None:
             self._damaged = self.blobs.damaged()
         new |= unseen & self._damaged
@@ -249,25 +279,29 @@ class Batch(BlobReader):
         return self.blobs.blob(digest) if data is None else data
 
     def missing(self, digests: Iterable[bytes]) -> set[bytes]:
+        """Those of the hashes that neither this batch nor the store has."""
         return self.blobs.missing(d for d in digests if d not in self._waiting and d not in self._written)
 
     def flush(self) -> None:
         """Make every blob durable. The commit calls this before its transaction."""
         if not self._waiting:
             return
-        name, start = self.blobs.new_pack_name(), 0
+        name = self.blobs.new_pack_name()
+        start = 0
         self.blobs.packs.put(name, self._waiting.values())
         for digest, stored in self._waiting.items():
             self._written[digest] = (name, start, len(stored))
             start += len(stored)
-        self._waiting, self._waiting_bytes = {}, 0
+        self._waiting = {}
+        self._waiting_bytes = 0
 
     def publish(self) -> None:
         """Index the blobs, inside the commit's transaction."""
         if self.missing(self._relied_on):
             raise Swept
-        self.blobs.packs.publish(names := {place[0] for place in self._written.values()})
-        for digest in self._damaged.intersection(self._written) if self._damaged else ():
+        names = {place[0] for place in self._written.values()}
+        self.blobs.packs.publish(names)
+        for digest in self._written.keys() & (self._damaged or set()):
             self.blobs.db.execute("DELETE FROM blobs WHERE hash = ?", (digest,))
         rows = [(digest, *self._written[digest]) for digest in sorted(self._written)]
         if self._doubled:  # a pack with no row of its own would pass for one in the making, and outlast its run
@@ -276,18 +310,25 @@ class Batch(BlobReader):
 
     def distrust_store(self) -> None:
         """Until the next commit, write every blob, so that no `gc` can undo it."""
-        self._relied_on, self._trusting = set(), False
+        self._relied_on = set()
+        self._trusting = False
 
     def clear(self) -> None:
         """Start over, once the commit has gone through."""
-        self._written, self._relied_on, self._trusting, self.used = {}, set(), True, False
-        self._at_hand, self._doubled, self._damaged = {}, False, None
+        self._written = {}
+        self._relied_on = set()
+        self._trusting = True
+        self.used = False
+        self._at_hand = {}
+        self._doubled = False
+        self._damaged = None
 
     def discard(self) -> None:
         """Remove the packs of a checkpoint that was never tried, so that a refusal leaves nothing behind."""
         for name in {place[0] for place in self._written.values()}:
             self.blobs.packs.delete(name)
-        self._waiting, self._waiting_bytes = {}, 0
+        self._waiting = {}
+        self._waiting_bytes = 0
         self.clear()
 
 

@@ -50,6 +50,8 @@ class StoredRun(NamedTuple):
 
 
 class RunRow(Struct, frozen=True):
+    """A run, by number and by id."""
+
     number: int
     id: str
     family: int  # the number of the run that it, or its ancestors, were first forked from

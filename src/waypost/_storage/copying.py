@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-from typing import Any
 
 from msgspec import Struct
 
@@ -13,11 +12,14 @@ from waypost._base.errors import RunBusy, UsageError, WaypostError
 from waypost._base.text import listing
 from waypost._storage import Storage
 from waypost._storage.blobs import PACK_BYTES, Place, pack_blob
+from waypost._storage.catalog import Point, StoredRun
 
 _PAGE = 256
 
 
 class Copied(Struct, frozen=True, kw_only=True):
+    """How much `Store.copy_from` copied."""
+
     runs: int
     checkpoints: int
     blobs: int
@@ -25,7 +27,8 @@ class Copied(Struct, frozen=True, kw_only=True):
 
 def copy_store(location: str | os.PathLike[str], target: Storage) -> Copied:
     """All of it arrives in one transaction, or none. The source is only read, but its writers wait meanwhile."""
-    if "://" not in (text := os.fspath(location)) and not os.path.isfile(os.path.expanduser(f"{text}/waypost.db")):
+    text = os.fspath(location)
+    if "://" not in text and not os.path.isfile(os.path.expanduser(f"{text}/waypost.db")):
         where = text if os.path.exists(os.path.expanduser(text)) else "that place"  # it may be a mistyped URL
         raise UsageError(f"There is no store to copy in {where}. Name the folder that has waypost.db.")
     with contextlib.closing(Storage(location, target.leases.seconds)) as source:
@@ -37,10 +40,11 @@ def _copy(source: Storage, target: Storage) -> Copied:
         raise UsageError("Those are the same store. Name another to copy to.")
 
     def copy() -> Copied:
-        runs = source.db.query("SELECT number, id, family, title FROM runs ORDER BY number")
-        if busy := [id for number, id, *_ in runs if id and source.leases.is_owned(number)]:
+        runs = source.catalog.all_runs()
+        busy = [run.id for run in runs if run.id and source.leases.is_owned(run.number)]
+        if busy:
             raise RunBusy(f"These runs are at work, and two copies would repeat effects: {listing(busy)}. Stop them.")
-        _check_ids(target, {id for _, id, *_ in runs if id})
+        _check_ids(target, {run.id for run in runs if run.id})
         places = _copy_blobs(source, target)
         faults.reach("copy.packed")
         checkpoints = target.db.transaction(lambda: _copy_rows(source, target, runs, places), scope=())
@@ -60,46 +64,65 @@ def _check_ids(target: Storage, ids: set[str]) -> None:
 def _copy_blobs(source: Storage, target: Storage) -> dict[bytes, Place]:
     """Those that the target has are written too: until the runs arrive, nothing keeps `gc` from them."""
     places: dict[bytes, Place] = {}
-    name, parts, size = target.blobs.new_pack_name(), [], 0
+    name = target.blobs.new_pack_name()
+    parts = []
+    size = 0
     for (digest,) in source.db.query("SELECT hash FROM blobs WHERE length > 0 ORDER BY pack, start"):
-        parts.append(stored := pack_blob(source.blobs.blob(digest)))
+        stored = pack_blob(source.blobs.blob(digest))
+        parts.append(stored)
         places[digest] = (name, size, len(stored))
-        if (size := size + len(stored)) >= PACK_BYTES:
+        size += len(stored)
+        if size >= PACK_BYTES:
             target.blobs.packs.put(name, parts)
-            name, parts, size = target.blobs.new_pack_name(), [], 0
+            name = target.blobs.new_pack_name()
+            parts = []
+            size = 0
     if parts:
         target.blobs.packs.put(name, parts)
     return places
 
 
-def _copy_rows(source: Storage, target: Storage, runs: list[Any], places: dict[bytes, Place]) -> int:
+def _copy_rows(source: Storage, target: Storage, runs: list[StoredRun], places: dict[bytes, Place]) -> int:
     """Runs are numbered afresh in their old order, in which a parent comes before its forks."""
-    db, numbers, checkpoints = target.db, dict[int, int](), 0
+    titles = dict(source.db.query("SELECT number, title FROM runs"))
+    numbers: dict[int, int] = {}  # the new, by the old
     families: dict[int, int] = {}
-    for number, id, family, title in runs:
-        if not source.catalog.head(number):
+    checkpoints = 0
+    for run in runs:
+        if not run.head:
             continue
-        run = target.catalog.add_run(id, families.get(family), title)
-        numbers[number], families[family] = run.number, run.family
-        copied_up_to = 0
-        while page := source.catalog.whole_rows(number, copied_up_to, _PAGE):
-            target.catalog.add_rows(run.number, page)
-            checkpoints += len(page)
-            copied_up_to = page[-1][0]
-    anchors = [row for row in source.db.query("SELECT * FROM anchors") if row[0] in numbers]
-    if any(parent is not None and parent not in numbers for _, _, parent, _ in anchors):
-        raise WaypostError(f"A fork in {source.location} has lost its parent. Run `waypost verify` there.")
-    db.execute_many(
-        "INSERT INTO anchors VALUES (?, ?, ?, ?)",
-        [(numbers[run], seq, parent and numbers[parent], at) for run, seq, parent, at in anchors],
-    )
-    marks = [(numbers[run], *rest) for run, *rest in source.db.query("SELECT * FROM marks") if run in numbers]
-    db.execute_many("INSERT INTO marks VALUES (?, ?, ?)", marks)
+        copy = target.catalog.add_run(run.id, families.get(run.family), titles[run.number])
+        numbers[run.number] = copy.number
+        families[run.family] = copy.family
+        checkpoints += _copy_journal(source, target, run.number, copy.number)
+        target.catalog.add_anchors(copy.number, _renumbered_anchors(source, run.number, numbers))
+        target.catalog.add_marks(copy.number, source.catalog.marks(run.number))
     target.blobs.packs.publish({place[0] for place in places.values()})
     rows = [(digest, *places[digest]) for digest in sorted(places)]
-    db.execute_many("INSERT INTO blobs VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING", rows)
-    roots = source.db.query("SELECT * FROM roots")
-    db.execute_many("INSERT INTO roots VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING", roots)
-    db.raise_format(source.db.format())
+    target.db.execute_many("INSERT INTO blobs VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING", rows)
+    roots = source.db.query("SELECT name, time, trees, blobs, body FROM roots")
+    target.db.execute_many("INSERT INTO roots VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING", roots)
+    target.raise_format(source.db.format())
     faults.reach("copy.before")
     return checkpoints
+
+
+def _copy_journal(source: Storage, target: Storage, old_number: int, new_number: int) -> int:
+    count = 0
+    last_seq = 0
+    while page := source.catalog.whole_rows(old_number, last_seq, _PAGE):
+        target.catalog.add_rows(new_number, page)
+        count += len(page)
+        last_seq = page[-1][0]
+    return count
+
+
+def _renumbered_anchors(source: Storage, run: int, numbers: dict[int, int]) -> dict[int, Point | None]:
+    anchors = source.catalog.anchors(run)
+    for seq, parent in anchors.items():
+        if parent is None:
+            continue
+        if parent.run not in numbers:
+            raise WaypostError(f"A fork in {source.location} has lost its parent. Run `waypost verify` there.")
+        anchors[seq] = Point(numbers[parent.run], parent.seq)
+    return anchors

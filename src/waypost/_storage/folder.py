@@ -13,12 +13,14 @@ from waypost._base.machine import network_file_system, private_opener, sync, syn
 
 
 def disk_error(error: OSError, store: Path) -> WaypostError:
+    """The error to show for a write in the store's folder that failed."""
     full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
     step = "Free some space, then resume" if full else "Make it a writable folder, or choose another"
     return WaypostError(f"Cannot write to the store {store}: {error.strerror}. {step}.")
 
 
 def prepare_folder(path: Path) -> Path:
+    """Make a store's folder if need be, and return its real path."""
     folder = Path(os.path.realpath(path))
     if kind := network_file_system(str(folder)):
         raise UsageError(
@@ -38,6 +40,7 @@ def prepare_folder(path: Path) -> Path:
 
 
 def read_range(path: str, start: int, length: int) -> bytes | None:
+    """Up to `length` bytes of a file from `start`, or None if there is no such file."""
     try:
         descriptor = os.open(path, os.O_RDONLY)
     except FileNotFoundError:
@@ -52,7 +55,8 @@ class FolderPacks:
     """Immutable files of blobs."""
 
     def __init__(self, folder: Path, is_present: Callable[[str], bool]) -> None:
-        self.folder, self._is_present = folder, is_present
+        self.folder = folder
+        self._is_present = is_present
 
     def publish(self, names: Collection[str]) -> None:
         """Nothing to check: only a pack whose writer is dead is ever given up."""

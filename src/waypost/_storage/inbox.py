@@ -8,6 +8,8 @@ from waypost._storage import Storage
 
 
 class Letter(NamedTuple):
+    """A message that waits. Numbers give the order in which they were posted."""
+
     number: int
     body: bytes
 

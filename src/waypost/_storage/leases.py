@@ -21,7 +21,7 @@ from msgspec import Struct
 
 from waypost._base.errors import RunBusy, WaypostError
 from waypost._base.machine import host_name
-from waypost._storage.database import Database
+from waypost._storage.database import Database, placeholders
 from waypost._storage.folder import disk_error
 
 HEARTBEAT_SECONDS = 1.0
@@ -29,6 +29,8 @@ _RENEWED_AT_ONCE = 1000
 
 
 class Lease(Struct, frozen=True):
+    """One owner's right to commit to a run."""
+
     run: int
     token: int
     abandoned: bool  # the last owner never let go
@@ -56,6 +58,7 @@ class Presence:
         self._lock = threading.Lock()
 
     def announce(self) -> str:
+        """Make and lock the file, if that is not done yet, and return this holder's id."""
         with self._lock:
             if self._descriptor is None:
                 try:
@@ -85,6 +88,7 @@ class Presence:
         return (self.folder / holder).exists() and not self.is_dead(holder)
 
     def withdraw(self, *, leave_proof: bool = False) -> None:
+        """Unlock the file. With `leave_proof` it stays, and shows others that this holder is dead."""
         if self._descriptor is not None:
             self._let_go.detach()
             _withdraw(self._descriptor, None if leave_proof else self.folder / self.id)
@@ -100,8 +104,11 @@ def _withdraw(descriptor: int, file: Path | None) -> None:
 
 
 class Leases:
+    """The leases of one open store. Each lasts `seconds` unless it is renewed."""
+
     def __init__(self, db: Database, locks: Path, seconds: float) -> None:
-        self._db, self.seconds = db, seconds
+        self._db = db
+        self.seconds = seconds
         self.presence = Presence(locks)
         self._hold_nothing()
         _open.add(self)
@@ -114,6 +121,7 @@ class Leases:
         self._wake = threading.Event()
 
     def is_live(self, holder: str | None, expires: float) -> bool:
+        """Whether a lease with this holder and expiry still keeps others out."""
         return holder is not None and expires > self._db.now() and not self.presence.is_dead(holder)
 
     def is_owned(self, run: int) -> bool:
@@ -145,8 +153,12 @@ class Leases:
 
     def _lock_rows(self, sql: str, values: Sequence[Any], refuse_if_live: Callable[[Any], None]) -> list[Any]:
         """Looks before it locks: a contender that froze with a live lease's row would hold up its owner."""
-        for lock in ("", f"{self._db.for_update} OF leases") if self._db.for_update else ("",):
-            for row in (rows := self._db.query(sql + lock, values)):
+        statements = [sql]
+        if self._db.for_update:
+            statements.append(f"{sql}{self._db.for_update} OF leases")
+        for statement in statements:
+            rows = self._db.query(statement, values)
+            for row in rows:
                 refuse_if_live(row)
         return rows
 
@@ -169,7 +181,8 @@ class Leases:
             "working = 0",
             (run, token + 1, self.presence.announce(), _who(), now + self.seconds),
         )
-        return Lease(run, token + 1, abandoned=holder is not None, last_beat=beat and beat + time.time() - now)
+        last_beat = beat + time.time() - now if beat else 0.0
+        return Lease(run, token + 1, abandoned=holder is not None, last_beat=last_beat)
 
     def keep(self, lease: Lease) -> None:
         """Renew the lease, on a thread, until it is released."""
@@ -194,13 +207,14 @@ class Leases:
         Every beat counts for a run at work in a folder, whose files are dated against it. The rest can wait.
         A locked row is passed over, or one frozen process could cost this one all its runs.
         """
-        unless_locked = self._db.for_update and f"{self._db.for_update} SKIP LOCKED"
+        unless_locked = f"{self._db.for_update} SKIP LOCKED" if self._db.for_update else ""
         runs = [lease.run for lease in self._held.copy()]
         for start in range(0, len(runs), _RENEWED_AT_ONCE):
-            some, now = runs[start : start + _RENEWED_AT_ONCE], self._db.now()
+            some = runs[start : start + _RENEWED_AT_ONCE]
+            now = self._db.now()
             self._db.execute(
                 "UPDATE leases SET expires = ?, beat = CASE working WHEN 1 THEN ? ELSE beat END "
-                f"WHERE run IN (SELECT run FROM leases WHERE holder = ? AND run IN ({','.join('?' * len(some))}) "
+                f"WHERE run IN (SELECT run FROM leases WHERE holder = ? AND run IN ({placeholders(some)}) "
                 f"AND (working = 1 AND folder IS NOT NULL OR expires < ?){unless_locked})",
                 (now + self.seconds, now, self.presence.id, *some, now + self.seconds * 3 / 4),
                 repeatable=True,
@@ -208,7 +222,8 @@ class Leases:
 
     def claim_folder(self, lease: Lease, folder: Path) -> bool:
         """Take a folder, with all above and below it. True if another run has had it since this one worked."""
-        key, above = _folder_key(folder), [_folder_key(parent) for parent in folder.parents]
+        key = _folder_key(folder)
+        above = [_folder_key(parent) for parent in folder.parents]
 
         def refuse_if_live(row: Any) -> None:
             _, name, holder, who, expires, *_ = row
@@ -218,7 +233,7 @@ class Leases:
         def claim() -> bool:
             others = self._lock_rows(
                 "SELECT run, id, holder, who, expires, folder, family = (SELECT family FROM runs WHERE number = ?) "
-                f"FROM leases JOIN runs ON number = run WHERE run <> ? AND (folder IN ({','.join('?' * len(above))}) "
+                f"FROM leases JOIN runs ON number = run WHERE run <> ? AND (folder IN ({placeholders(above)}) "
                 "OR folder >= ? AND folder < ?)",
                 (lease.run, lease.run, *above, key, key[:-1] + b"0"),
                 refuse_if_live,
@@ -230,7 +245,7 @@ class Leases:
                     )
                 # Fence an expired holder off, in case it wakes. Its run still counts as abandoned.
                 sql = "UPDATE leases SET intruded = 1, token = token + 1, expires = 0, holder = ? WHERE run = ?"
-                self._db.execute(sql, (holder and "evicted", run))
+                self._db.execute(sql, ("evicted" if holder else None, run))
             self._db.execute("UPDATE leases SET folder = ? WHERE run = ? AND token = ?", (key, lease.run, lease.token))
             return bool(self._db.query("SELECT intruded FROM leases WHERE run = ?", (lease.run,))[0][0])
 
@@ -269,11 +284,18 @@ class Leases:
                 self._heart = None
                 self._wake.set()
 
+    def part_from_parent(self) -> None:
+        """A forked child must not keep its parent's runs alive, by its lock, nor let them go when it closes."""
+        self.presence.withdraw(leave_proof=True)
+        self._hold_nothing()
+
     def close(self) -> None:
+        """Release every lease, and stop the heartbeat."""
         for lease in self._held | self._unreleased:
             self.release(lease)
         with self._lock:
-            heart, self._heart = self._heart, None
+            heart = self._heart
+            self._heart = None
             self._wake.set()
         if heart:
             heart.join()
@@ -285,10 +307,8 @@ _open: weakref.WeakSet[Leases] = weakref.WeakSet()
 
 
 def _part_from_parent() -> None:
-    """A forked child must not keep its parent's runs alive, by its lock, nor let them go when it closes the store."""
     for leases in _open:
-        leases.presence.withdraw(leave_proof=True)
-        leases._hold_nothing()
+        leases.part_from_parent()
 
 
 os.register_at_fork(after_in_child=_part_from_parent)

@@ -23,6 +23,8 @@ Packed = tuple[int, int, bytes]  # a record as a row holds it: frame, crc, body
 
 
 class IndexedBlob(NamedTuple):
+    """A blob's hash, and where its stored bytes are."""
+
     digest: bytes
     pack: str
     start: int
@@ -30,12 +32,16 @@ class IndexedBlob(NamedTuple):
 
 
 class PackUse(NamedTuple):
+    """How much of a pack the index names."""
+
     pack: str
     used_bytes: int
     is_condemned: bool  # it has a notice row
 
 
 class BlobMove(NamedTuple):
+    """A blob that `gc` has copied to a new pack."""
+
     new_pack: str
     new_start: int
     digest: bytes

@@ -11,6 +11,8 @@ _REF_BYTES = HASH_BYTES + 1
 
 
 class Root(NamedTuple):
+    """A name, the content that it keeps alive, and a body that is its owner's to read."""
+
     name: str  # KIND:NAME
     time: float
     trees: list[bytes]  # refs of folder listings
@@ -19,6 +21,8 @@ class Root(NamedTuple):
 
 
 class Roots:
+    """The roots of one store."""
+
     def __init__(self, db: Database) -> None:
         self._db = db
 
@@ -43,6 +47,7 @@ class Roots:
         return [Root(name, time, _refs(trees), _refs(blobs), bytes(body)) for name, time, trees, blobs, body in rows]
 
     def delete(self, name: str) -> None:
+        """Remove a root, so that `gc` may take its blobs."""
         self._db.execute("DELETE FROM roots WHERE name = ?", (name,))
 
 

@@ -144,8 +144,25 @@ class SQLite:
     def close(self) -> None:
         with self._lock:
             if self._connection:
-                connection, self._connection = self._connection, None
+                connection = self._connection
+                self._connection = None
                 connection.close()
+
+    def close_and_hold(self) -> None:
+        """Close, and keep other threads from connecting again until `let_go`."""
+        self._lock.acquire()
+        self.close()
+
+    def let_go(self) -> None:
+        """End `close_and_hold`."""
+        self._lock.release()
+
+    def close_unless_busy(self) -> None:
+        """Close, at exit: without an error, and without a long wait for another thread."""
+        if self._lock.acquire(timeout=1):
+            with contextlib.suppress(apsw.Error):
+                self.close()
+            self._lock.release()
 
     def _explain(self, error: Exception) -> WaypostError:
         store = self.path.parent
@@ -206,7 +223,8 @@ def _switch_to_wal(connection: apsw.Connection) -> None:
             connection.execute("PRAGMA journal_mode=WAL").fetchall()
             return
         except apsw.BusyError:
-            if not _wait_for_writer(attempts := attempts + 1):
+            attempts += 1
+            if not _wait_for_writer(attempts):
                 raise
 
 
@@ -221,13 +239,12 @@ def _before_fork() -> None:
     _registry_lock.acquire()
     _held_for_fork[:] = _open
     for database in _held_for_fork:
-        database._lock.acquire()
-        database.close()
+        database.close_and_hold()
 
 
 def _after_fork() -> None:
     while _held_for_fork:
-        _held_for_fork.pop()._lock.release()
+        _held_for_fork.pop().let_go()
     _registry_lock.release()
 
 
@@ -238,7 +255,4 @@ os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_c
 def _fold_logs() -> None:
     """Closing folds the log into the database, for a program that never closed its store."""
     for database in list(_open):
-        if database._lock.acquire(timeout=1):
-            with contextlib.suppress(apsw.Error):
-                database.close()
-            database._lock.release()
+        database.close_unless_busy()

@@ -17,6 +17,8 @@ from waypost._storage.inbox import Inbox
 
 
 class Wakeup(NamedTuple):
+    """A workflow to signal."""
+
     run: int
     workflow: str
     nap: str  # tells this sleep from the run's next one

@@ -8,7 +8,7 @@ The file names no path, so reading it writes nowhere but to the store.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import msgspec
 import zstandard
@@ -34,16 +34,21 @@ VERSION = 1
 MAX_BYTES = 16 << 30
 _SECTION_BYTES = MAX_RECORD_BYTES + (8 << 20)
 _JOURNAL_BYTES = 1 << 30
-_MOST_RECORDS, _MOST_JOURNALS, _MOST_PATHS = 2_000_000, 10_000, 10_000_000
+_MOST_RECORDS = 2_000_000
+_MOST_JOURNALS = 10_000
+_MOST_PATHS = 10_000_000
 _LIST_BYTES = 128 << 20  # of one folder's listing, or of one file's list of chunks
 
 
 class Header(Struct):
+    """The first section: the file's own version, and the id that the run had."""
+
     version: int
     id: str
 
 
 def write(storage: Storage, run: RunRow, file: BinaryIO) -> None:
+    """Write the run's archive to `file`."""
     digest = blake3(MAGIC)
     file.write(MAGIC)
     for letter, data in _sections_of(storage, run):
@@ -54,38 +59,60 @@ def write(storage: Storage, run: RunRow, file: BinaryIO) -> None:
 
 
 def _sections_of(storage: Storage, run: RunRow) -> Iterator[tuple[bytes, bytes]]:
-    journal, reach, compress = Journal(storage.catalog), Reach(storage.blobs), zstandard.ZstdCompressor().compress
+    journal = Journal(storage.catalog)
+    reach = Reach(storage.blobs)
     heads = sorted(storage.catalog.family(run))
     wanted = inherited(journal, run.number) | {run.number: [Span(run.number, 1, dict(heads)[run.number])]}
-    places: dict[int, int] = {}
+    places: dict[int, int] = {}  # by run number: its place among the file's journals
     yield b"H", msgspec.msgpack.encode(Header(VERSION, run.id))
     for number, head in heads:
-        whole, dropped = wanted.get(number, []), storage.catalog.dropped(number, 1, head)
-        frames: list[bytes] = []
-        kept: set[int] = set()
-        with_effects: set[int] = set()
-        for records in _exported(journal, number, head, whole):
-            frames.append(compress(encode(records)))
-            for record in records:
-                for ref in record.blobs:
-                    reach.add(ref, False)
-                if record.kind != ERASED:
-                    kept.add(record.seq)
-                    for tree in () if record.seq in dropped else trees_of(journal, number, record):
-                        reach.add(tree, True)
-                if record.effects:
-                    with_effects.add(record.seq)
-        if not kept and not with_effects:
+        outgoing = _Outgoing(journal, number, head, reach)
+        for records in _exported(journal, number, head, wanted.get(number, [])):
+            outgoing.add_frame(records)
+        if not outgoing.kept and not outgoing.with_effects:
             continue
-        places[number], marked = len(places), kept | with_effects
-        parents = {seq: (places[at.run], at.seq) for seq, at in storage.catalog.parents(number).items() if seq in kept}
-        marks = storage.catalog.marks(number)
-        marks = [(name, seq) for name, seq in marks if seq in marked and not name.startswith("label:")]
-        yield b"J", encode(Outline(number == run.number, parents, marks, sorted(dropped)))
-        yield from ((b"R", frame) for frame in frames)
+        places[number] = len(places)
+        yield b"J", encode(outgoing.outline(places, is_main=number == run.number))
+        yield from ((b"R", frame) for frame in outgoing.frames)
     for digest in sorted(reach.hashes):
         content = trees.encode_listing([]) if digest == trees.EMPTY[:HASH_BYTES] else storage.blobs.blob(digest)
         yield b"B", digest + pack_blob(content)
+
+
+class _Outgoing:
+    """One journal on its way into the file. What its records name is added to `reach`."""
+
+    def __init__(self, journal: Journal, run: int, head: int, reach: Reach) -> None:
+        self._journal = journal
+        self._run = run
+        self._reach = reach
+        self._dropped = journal.catalog.dropped(run, 1, head)
+        self._compressor = zstandard.ZstdCompressor()
+        self.frames: list[bytes] = []
+        self.kept: set[int] = set()  # the SEQs that are not erased
+        self.with_effects: set[int] = set()
+
+    def add_frame(self, records: list[Record]) -> None:
+        self.frames.append(self._compressor.compress(encode(records)))
+        for record in records:
+            for ref in record.blobs:
+                self._reach.add(ref, is_tree=False)
+            if record.effects:
+                self.with_effects.add(record.seq)
+            if record.kind == ERASED:
+                continue
+            self.kept.add(record.seq)
+            if record.seq not in self._dropped:
+                for tree in trees_of(self._journal, self._run, record):
+                    self._reach.add(tree, is_tree=True)
+
+    def outline(self, places: dict[int, int], *, is_main: bool) -> Outline:
+        catalog = self._journal.catalog
+        parents = {seq: (places[at.run], at.seq) for seq, at in catalog.parents(self._run).items() if seq in self.kept}
+        marked = self.kept | self.with_effects
+        marks = [(name, seq) for name, seq in catalog.marks(self._run) if seq in marked]
+        marks = [(name, seq) for name, seq in marks if not name.startswith("label:")]  # the records have those
+        return Outline(is_main, parents, marks, sorted(self._dropped))
 
 
 def _exported(journal: Journal, run: int, head: int, whole: list[Span]) -> Iterator[list[Record]]:
@@ -97,15 +124,19 @@ def _exported(journal: Journal, run: int, head: int, whole: list[Span]) -> Itera
                 f"Checkpoint {journal.catalog.name(run)}@{damaged} is damaged. "
                 "Run `waypost verify`, fork from the last good checkpoint, and export the fork."
             )
-        yield [r if covers(whole, r.seq) else erased(r) for r in records] + [stand_in(run, seq) for seq in lost]
+        readable = [record if covers(whole, record.seq) else erased(record) for record in records]
+        yield readable + [stand_in(run, seq) for seq in lost]
 
 
 class Reader:
     """Reads an archive whose magic line has been taken. Raises `Refused`."""
 
     def __init__(self, file: BinaryIO, max_bytes: int) -> None:
-        self._file, self._max_bytes = file, max_bytes
-        self._digest, self._read_bytes, self._journal_bytes = blake3(MAGIC), len(MAGIC), 0
+        self._file = file
+        self._max_bytes = max_bytes
+        self._digest = blake3(MAGIC)
+        self._read_bytes = len(MAGIC)
+        self._journal_bytes = 0
         letter, data = self._section()
         try:
             header = msgspec.msgpack.decode(data if letter == b"H" else b"", type=Header)
@@ -120,7 +151,8 @@ class Reader:
         self._read_bytes += count
         if self._read_bytes > self._max_bytes:
             raise too_large("is", self._max_bytes)
-        if count > _SECTION_BYTES or len(data := self._file.read(count)) < count:
+        data = self._file.read(count) if count <= _SECTION_BYTES else b""
+        if len(data) < count:
             raise Refused("is cut short or damaged")
         return data
 
@@ -133,26 +165,15 @@ class Reader:
 
     def read(self, batch: Batch) -> list[Arrival]:
         """The journals come first in the file, but are taken up last: their snapshots have to be disarmed."""
-        journals: list[tuple[bytes, bytes]] = []
-        sizes: dict[bytes, int] = {}
-        while (section := self._section())[0] != b"E":
-            letter, data = section
-            if letter in (b"J", b"R"):
-                self._count(self._unpacked_size(letter, data))
-                journals.append(section)
-            elif letter == b"B" and (content := unpack_blob(data[:HASH_BYTES], data[HASH_BYTES:])) is not None:
-                sizes[batch.put(content)[:HASH_BYTES]] = len(content)
-            else:
-                raise self._damaged()
-        if section[1] != self._digest.digest() or self._file.read(1):
-            raise Refused("fails its checksum")
-        contents, disarmer = _Contents(batch, sizes, self._max_bytes), TreeSanitizer(batch)
+        journals, sizes = self._read_sections(batch)
+        contents = _Contents(batch, sizes, self._max_bytes)
+        sanitizer = TreeSanitizer(batch)
 
         def disarmed(tree: bytes) -> bytes:
             if tree[:HASH_BYTES] not in sizes:  # that of a pruned checkpoint; if it is needed, it is missed below
                 return tree
             contents.measure(tree)
-            return disarmer.tree(tree)
+            return sanitizer.tree(tree)
 
         try:
             arrivals = _arrivals(journals, disarmed)
@@ -163,8 +184,27 @@ class Reader:
                 contents.measure(tree)
             for ref in arrival.blobs:
                 contents.size(ref)
-        self.disarmed = sorted(disarmer.paths)
+        self.disarmed = sorted(sanitizer.paths)
         return arrivals
+
+    def _read_sections(self, batch: Batch) -> tuple[list[tuple[bytes, bytes]], dict[bytes, int]]:
+        """Put the blobs in `batch`. Returns the sections of the journals, and each blob's size by its hash."""
+        journals = []
+        sizes = {}
+        letter, data = self._section()
+        while letter != b"E":
+            if letter in (b"J", b"R"):
+                self._count(self._unpacked_size(letter, data))
+                journals.append((letter, data))
+            else:
+                content = unpack_blob(data[:HASH_BYTES], data[HASH_BYTES:]) if letter == b"B" else None
+                if content is None:
+                    raise self._damaged()
+                sizes[batch.put(content)[:HASH_BYTES]] = len(content)
+            letter, data = self._section()
+        if data != self._digest.digest() or self._file.read(1):
+            raise Refused("fails its checksum")
+        return journals, sizes
 
     def _damaged(self) -> Refused:
         return Refused(f"is damaged before byte {self._read_bytes}")
@@ -188,13 +228,16 @@ class Reader:
 
 def _arrivals(sections: list[tuple[bytes, bytes]], disarmed: Callable[[bytes], bytes]) -> list[Arrival]:
     arrivals: list[Arrival] = []
-    read_outline, read_records, count = Decoder(Outline), Decoder(list[Record]), 0
+    read_outline = Decoder(Outline)
+    read_records = Decoder(list[Record])
+    count = 0
     for letter, data in sections:
         if letter == b"J":
             arrivals.append(Arrival(read_outline(data), arrivals, disarmed))
-        for record in read_records(zstandard.ZstdDecompressor().decompress(data)) if letter == b"R" else ():
-            arrivals[-1].add(record)
-            count += 1
+        else:
+            for record in read_records(zstandard.ZstdDecompressor().decompress(data)):
+                arrivals[-1].add(record)
+                count += 1
         if count > _MOST_RECORDS or len(arrivals) > _MOST_JOURNALS:
             raise Refused(f"has more than {_MOST_RECORDS} checkpoints or {_MOST_JOURNALS} runs")
     return arrivals
@@ -205,20 +248,31 @@ class TooLarge(Refused):
 
 
 def too_large(verb: str, limit: int) -> Refused:
-    return TooLarge(f"{verb} over the limit of {limit >> 20} MB" if limit >> 20 else f"{verb} over {limit} bytes")
+    """The refusal of a file that is over `limit` bytes. `verb` says in what way."""
+    if limit < 1 << 20:
+        return TooLarge(f"{verb} over {limit} bytes")
+    return TooLarge(f"{verb} over the limit of {limit >> 20} MB")
+
+
+class _Extent(NamedTuple):
+    size: int  # in bytes
+    paths: int
+    levels: int
 
 
 class _Contents:
     """Checks that the file has all that it names, and that no snapshot unfolds to more than the limit."""
 
     def __init__(self, batch: Batch, blob_sizes: dict[bytes, int], max_bytes: int) -> None:
-        self._batch, self._max_bytes = batch, max_bytes
+        self._batch = batch
+        self._max_bytes = max_bytes
         self._sizes = {digest + b"\0": size for digest, size in blob_sizes.items()}
-        self._trees: dict[bytes, tuple[int, int, int]] = {trees.EMPTY: (0, 0, 0)}
+        self._trees: dict[bytes, _Extent] = {trees.EMPTY: _Extent(0, 0, 0)}
         self._list_bytes = 0
 
     def _allow_list(self, ref: bytes) -> None:
-        self._list_bytes += (size := self.size(ref))
+        size = self.size(ref)
+        self._list_bytes += size
         if size > _LIST_BYTES or self._list_bytes > max(self._max_bytes // 8, _LIST_BYTES):
             raise too_large("has a snapshot of", self._max_bytes)
 
@@ -232,19 +286,23 @@ class _Contents:
             raise too_large("has a file of", self._max_bytes)
         return self._sizes[ref]
 
-    def measure(self, tree: bytes, depth: int = 0) -> tuple[int, int, int]:
-        """The bytes, paths and levels under a folder."""
+    def measure(self, tree: bytes, depth: int = 0) -> _Extent:
+        """How much is under a folder. Raises `Refused` if it is too much, or if any is missing."""
         if tree not in self._trees and depth <= trees.MAX_DEPTH:
             self._allow_list(tree)
             try:
                 entries = trees.listing(self._batch, tree)
             except StoreDamaged:
                 raise Refused("has a snapshot with an invalid path") from None
-            size, paths, levels = 0, len(entries), 0
+            size = 0
+            paths = len(entries)
+            levels = 0
             for entry in entries:
                 if entry.kind == trees.FOLDER:
                     below = self.measure(entry.ref, depth + 1)
-                    size, paths, levels = size + below[0], paths + below[1], max(levels, below[2] + 1)
+                    size += below.size
+                    paths += below.paths
+                    levels = max(levels, below.levels + 1)
                 elif entry.kind == trees.FILE:
                     if self.size(entry.ref) != entry.size:
                         raise Refused("has a file that is not of its stated size")
@@ -253,7 +311,7 @@ class _Contents:
                 raise too_large("has a snapshot of", self._max_bytes)
             if paths > _MOST_PATHS:
                 raise Refused(f"has a snapshot of over {_MOST_PATHS} paths")
-            self._trees[tree] = size, paths, levels
-        if depth > trees.MAX_DEPTH or depth + self._trees[tree][2] > trees.MAX_DEPTH:
+            self._trees[tree] = _Extent(size, paths, levels)
+        if depth > trees.MAX_DEPTH or depth + self._trees[tree].levels > trees.MAX_DEPTH:
             raise Refused(f"has a snapshot nested over {trees.MAX_DEPTH} deep")
         return self._trees[tree]

@@ -24,6 +24,8 @@ _KINDS = {FILE: "file", trees.FOLDER: "folder", LINK: "link", trees.FIFO: "fifo"
 
 
 class MessageChange(Struct, frozen=True):
+    """A message that only one of the two contexts has."""
+
     change: str  # removed or added
     index: int  # in the context that has it
     origin: str
@@ -31,6 +33,8 @@ class MessageChange(Struct, frozen=True):
 
 
 class StateChange(Struct, frozen=True):
+    """A value of the state that differs. `path` has the keys and indexes that lead to it."""
+
     change: str  # removed, added or changed
     path: list[Any]
     old: Any
@@ -38,6 +42,8 @@ class StateChange(Struct, frozen=True):
 
 
 class FileChange(Struct, frozen=True):
+    """A path of the workspace that differs."""
+
     change: str  # removed, added or changed
     path: str
     kind: str  # file, folder, link or fifo
@@ -56,6 +62,7 @@ class Diff(Struct, frozen=True, kw_only=True):
 
 
 def compare(blobs: BlobReader, names: tuple[str, str], old: Fold, new: Fold, *, files: bool, patches: bool) -> Diff:
+    """What differs from `old` to `new`, which have these `names`. `files` and `patches` say how deep to look."""
     ends = (old.progress.tree or EMPTY, new.progress.tree or EMPTY)
     return Diff(
         old=names[0],
@@ -69,7 +76,8 @@ def compare(blobs: BlobReader, names: tuple[str, str], old: Fold, new: Fold, *, 
 
 def _messages(old: Fold, new: Fold) -> Iterator[MessageChange]:
     """Contexts grow at the end, so all that follows the part that they share is a difference."""
-    shared, most = 0, min(len(old.messages), len(new.messages))
+    shared = 0
+    most = min(len(old.messages), len(new.messages))
     while shared < most and encode(old.messages[shared]) == encode(new.messages[shared]):
         shared += 1
     for change, fold in (("removed", old), ("added", new)):
@@ -94,51 +102,88 @@ def _state(old: Any, new: Any, path: list[Any]) -> Iterator[StateChange]:
 
 
 def spell_move(move: RefMove) -> str:
-    ends = ("(none)" if end is None else end if "/" in end else end[:12] for end in (move.old, move.new))
-    return f"{listing([move.repository])}: {listing([move.ref])} {' -> '.join(ends)}"
+    """One line that says where a git ref has moved."""
+    return f"{listing([move.repository])}: {listing([move.ref])} {_spell_end(move.old)} -> {_spell_end(move.new)}"
+
+
+def _spell_end(end: str | None) -> str:
+    if end is None:
+        return "(none)"
+    return end if "/" in end else end[:12]  # another ref, or a commit
 
 
 def is_git_data(path: str) -> bool:
+    """Whether the path is inside a `.git` folder."""
     return ".git" in path.split("/")[:-1]
 
 
 def _file(blobs: BlobReader, change: Change, patches: bool) -> FileChange:
-    verb = "added" if change.old is None else "removed" if change.new is None else "changed"
+    if change.old is None:
+        verb = "added"
+    elif change.new is None:
+        verb = "removed"
+    else:
+        verb = "changed"
     entry = change.new or change.old
     assert entry
-    patch = ""
+    lines: list[str] = []
     if patches and not is_git_data(change.name):
-        old, new = (side if side and side.kind in (FILE, LINK) else None for side in (change.old, change.new))
-        steps = [(old, None), (None, new)] if old and new and old.kind != new.kind else [(old, new)]
-        patch = "".join(line for step in steps if any(step) for line in _patch(blobs, change.path, *step))
-    return FileChange(verb, change.name, _KINDS[entry.kind], patch)
+        old = _patchable(change.old)
+        new = _patchable(change.new)
+        if old and new and old.kind != new.kind:  # git's form has no change from a file to a link
+            lines += _patch(blobs, change.path, old, None)
+            lines += _patch(blobs, change.path, None, new)
+        elif old or new:
+            lines += _patch(blobs, change.path, old, new)
+    return FileChange(verb, change.name, _KINDS[entry.kind], "".join(lines))
+
+
+def _patchable(entry: Entry | None) -> Entry | None:
+    return entry if entry and entry.kind in (FILE, LINK) else None
 
 
 def _patch(blobs: BlobReader, path: bytes, old: Entry | None, new: Entry | None) -> Iterator[str]:
-    a, b = _quoted(b"a/" + path), _quoted(b"b/" + path)
-    if old and new and old.ref == new.ref and _mode(old) == _mode(new):
+    old_name = _quoted(b"a/" + path)
+    new_name = _quoted(b"b/" + path)
+    modes = _mode_lines(old, new)
+    same_content = old is not None and new is not None and old.ref == new.ref
+    if same_content and not modes:
         return  # only permissions that git's form cannot express
-    yield f"diff --git {a} {b}\n"
-    if old and new:
-        yield f"old mode {_mode(old)}\nnew mode {_mode(new)}\n" if _mode(old) != _mode(new) else ""
-        if old.ref == new.ref:
-            return
-    elif old:
-        yield f"deleted file mode {_mode(old)}\n"
-    elif new:
-        yield f"new file mode {_mode(new)}\n"
-    a, b = a if old else "/dev/null", b if new else "/dev/null"
-    before, after = _lines(blobs, old), _lines(blobs, new)
-    if before is None or after is None:
-        yield f"Binary files {a} and {b} differ\n"
+    yield f"diff --git {old_name} {new_name}\n{modes}"
+    if same_content:
         return
-    # A tab ends a name that has a space in it.
-    for line in difflib.unified_diff(before, after, a + "\t" * (" " in a), b + "\t" * (" " in b)):
+    if old is None:
+        old_name = "/dev/null"
+    if new is None:
+        new_name = "/dev/null"
+    before = _lines(blobs, old)
+    after = _lines(blobs, new)
+    if before is None or after is None:
+        yield f"Binary files {old_name} and {new_name} differ\n"
+        return
+    for line in difflib.unified_diff(before, after, _ended(old_name), _ended(new_name)):
         yield line if line.endswith("\n") else line + "\n\\ No newline at end of file\n"
 
 
+def _ended(name: str) -> str:
+    """A tab ends a name that has a space in it."""
+    return f"{name}\t" if " " in name else name
+
+
+def _mode_lines(old: Entry | None, new: Entry | None) -> str:
+    if old and not new:
+        return f"deleted file mode {_mode(old)}\n"
+    if new and not old:
+        return f"new file mode {_mode(new)}\n"
+    if old and new and _mode(old) != _mode(new):
+        return f"old mode {_mode(old)}\nnew mode {_mode(new)}\n"
+    return ""
+
+
 def _mode(entry: Entry) -> str:
-    return "120000" if entry.kind == LINK else "100755" if entry.mode & 0o100 else "100644"
+    if entry.kind == LINK:
+        return "120000"
+    return "100755" if entry.mode & 0o100 else "100644"
 
 
 def _quoted(path: bytes) -> str:
@@ -150,7 +195,10 @@ def _lines(blobs: BlobReader, entry: Entry | None) -> list[str] | None:
     """None for content that is not UTF-8 text, or is too large to compare."""
     if entry is None:
         return []
-    if entry.size > _MOST_TEXT or b"\0" in (data := entry.ref if entry.kind == LINK else blobs.read(entry.ref)):
+    if entry.size > _MOST_TEXT:
+        return None
+    data = entry.ref if entry.kind == LINK else blobs.read(entry.ref)
+    if b"\0" in data:
         return None
     try:
         return re.findall(r"[^\n]*\n|[^\n]+", data.decode())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -44,11 +45,21 @@ class Outline(Struct, array_like=True):
     dropped: list[int] = []
 
 
+class Stand(NamedTuple):
+    """Where a run stands at a checkpoint."""
+
+    turn: int
+    status: str
+    tree: bytes | None
+
+
 class Arrival:
     """One journal, checked and packed record by record. `disarm` gives the tree to keep for one that it names."""
 
     def __init__(self, outline: Outline, earlier: list[Arrival], disarm: Callable[[bytes], bytes] = bytes) -> None:
-        self.outline, self._earlier, self._disarm = outline, [*earlier, self], disarm
+        self.outline = outline
+        self._earlier = [*earlier, self]
+        self._disarm = disarm
         self.rows: list[Row] = []
         self.format = FIRST_FORMAT  # the newest that any record has
         self.anchors: dict[int, tuple[int, int] | None] = {}
@@ -56,10 +67,11 @@ class Arrival:
         self.dropped = set(outline.dropped)
         self.trees: set[bytes] = set()  # as the file has them
         self.blobs: set[bytes] = set()
-        self._stands: list[tuple[int, str, bytes | None] | None] = []  # turn, status and tree; None if erased
+        self.stands: list[Stand | None] = []  # by SEQ, from 1; None if erased
         self._writer = FrameWriter()
 
     def add(self, record: Record) -> None:
+        """Check and pack the journal's next record. Raises `Refused`."""
         seq = len(self.rows) + 1
         try:
             _check(record, seq)
@@ -70,32 +82,33 @@ class Arrival:
         if stand is None:
             self.dropped.add(seq)
         elif seq not in self.dropped:
-            self.trees.update(filter(None, [stand[2], *roots(record)[0]]))
+            self.trees.update(filter(None, [stand.tree, *roots(record)[0]]))
         if record.label:
             self.marks.append((f"label:{record.label}", seq))
         self.blobs.update(record.blobs)
-        self._stands.append(stand)
+        self.stands.append(stand)
         frame, crc, body = self._writer.pack(_disarmed(record, self._disarm), new_frame=seq in self.anchors)
         turn, status, _ = stand or (0, "", None)
         self.rows.append((frame, crc, record.time, turn, status, body, None))
 
-    def _link(self, record: Record) -> tuple[int, str, bytes | None]:
-        seq, parent = record.seq, self.outline.parents.get(record.seq)
-        before = self._stands[-1] if self._stands else None
+    def _link(self, record: Record) -> Stand:
+        seq = record.seq
+        parent = self.outline.parents.get(record.seq)
+        before = self.stands[-1] if self.stands else None
         _require((parent is not None) == (record.kind in ("fork", "rewind") and bool(record.source)), "its parent")
         if parent:
             _require(parent[0] >= 0 and parent[1] > 0, "its parent")
-            before = self._earlier[parent[0]]._stands[parent[1] - 1]
+            before = self._earlier[parent[0]].stands[parent[1] - 1]
         if parent or record.keyframe or record.kind == "create":
             self.anchors[seq] = parent
         _require(before is not None or self.anchors.get(seq, ()) is None, "the checkpoint before it")
         _require(seq == 1 or record.kind not in ("create", "fork"), "its kind")
         if record.progress:
             _require(record.kind != "fork", "its kind")
-            return record.progress.turn, record.progress.status, record.progress.tree
+            return Stand(record.progress.turn, record.progress.status, record.progress.tree)
         _require(record.kind == "fork" and parent is not None, "its kind")
         assert before
-        return before[0], branched(Progress(before[1])).status, before[2]
+        return before._replace(status=branched(Progress(before.status)).status)
 
 
 def _require(condition: bool, what: str) -> None:
@@ -128,24 +141,30 @@ def _format_of(record: Record) -> int:
 
 def _disarmed(record: Record, disarm: Callable[[bytes], bytes]) -> Record:
     """The record without its folder, its local options, or anyone's leave to run a call."""
-    setup, progress = record.setup, record.progress
+
+    def disarm_any(tree: bytes | None) -> bytes | None:
+        return disarm(tree) if tree else tree
+
+    setup = record.setup
+    progress = record.progress
     if setup:
         setup = replace(setup, options={k: v for k, v in setup.options.items() if k not in LOCAL_OPTIONS})
     if progress:
-        tree, ends = progress.tree, progress.restoring
+        ends = progress.restoring
         calls = branched(progress).pending  # as in a fork, the original may be running them still
         progress = replace(
             progress,
-            tree=tree and disarm(tree),
-            restoring=ends and (disarm(ends[0]), disarm(ends[1])),
-            pending=tuple(replace(p, approved=False, before=p.before and disarm(p.before)) for p in calls),
+            tree=disarm_any(progress.tree),
+            restoring=(disarm(ends[0]), disarm(ends[1])) if ends else None,
+            pending=tuple(replace(call, approved=False, before=disarm_any(call.before)) for call in calls),
         )
     return replace(record, folder=None, setup=setup, progress=progress)
 
 
 def install(storage: Storage, id: str, arrivals: list[Arrival], batch: Batch) -> None:
+    """Add the journals to the store as one family, with the blobs of `batch`. The main one gets the `id`."""
     mains = [arrival for arrival in arrivals if arrival.outline.is_main]
-    if len(mains) != 1 or not all(arrival.rows for arrival in arrivals) or None in mains[0]._stands:
+    if len(mains) != 1 or not all(arrival.rows for arrival in arrivals) or None in mains[0].stands:
         raise Refused("does not hold one whole run")
     for arrival in arrivals:
         if not all(name.isprintable() and 0 < seq <= len(arrival.rows) for name, seq in arrival.marks):
@@ -154,7 +173,9 @@ def install(storage: Storage, id: str, arrivals: list[Arrival], batch: Batch) ->
     def commit() -> None:
         numbers: list[int] = []
         for arrival in arrivals:
-            run = storage.catalog.add_run(id if arrival.outline.is_main else None, numbers[0] if numbers else None, "")
+            name = id if arrival.outline.is_main else None
+            family = numbers[0] if numbers else None
+            run = storage.catalog.add_run(name, family, "")
             numbers.append(run.number)
             _insert(storage, arrival, numbers)
         main = numbers[arrivals.index(mains[0])]

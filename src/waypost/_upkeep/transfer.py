@@ -50,7 +50,8 @@ def import_run(
     storage: Storage, secrets: Secrets, path: str | os.PathLike[str], name: Callable[[str], str], max_bytes: int | None
 ) -> str:
     """`name` is given the id that the file suggests, and returns the one to use."""
-    batch, limit = Batch(storage.blobs), max_bytes or archive.MAX_BYTES
+    batch = Batch(storage.blobs)
+    limit = max_bytes or archive.MAX_BYTES
     try:
         with open(path, "rb") as file:
             status = os.fstat(file.fileno())
@@ -58,7 +59,8 @@ def import_run(
             start = file.read(len(archive.MAGIC))
             if start != archive.MAGIC:
                 suggested, arrivals = json_checkpoint.read(_read_json(file, path, start, size, limit), secrets)
-                install(storage, id := name(suggested), arrivals, batch)
+                id = name(suggested)
+                install(storage, id, arrivals, batch)
                 return id
             if size > limit:
                 raise archive.too_large("is", limit)
@@ -71,8 +73,10 @@ def import_run(
             return id
     except Refused as refusal:
         batch.discard()
-        step = "Correct it, or export the run again"
-        step = "Pass a larger --max-size if you trust it" if isinstance(refusal, archive.TooLarge) else step
+        if isinstance(refusal, archive.TooLarge):
+            step = "Pass a larger --max-size if you trust it"
+        else:
+            step = "Correct it, or export the run again"
         raise UsageError(f"{path} {refusal}, so nothing was imported. {step}.") from None
     except UsageError:
         batch.discard()
@@ -84,7 +88,8 @@ def import_run(
 
 def _read_json(file: BinaryIO, path: str | os.PathLike[str], start: bytes, size: int, limit: int) -> Any:
     limit = min(limit, json_checkpoint.MAX_BYTES)
-    if size > limit or len(data := start + file.read(limit)) > limit:
+    data = start + file.read(limit) if size <= limit else b""
+    if max(size, len(data)) > limit:
         raise UsageError(f"{path} is not a waypost archive, and is over the limit of {limit} bytes for JSON. Check it.")
     try:
         found = json.loads(decode_typed(data), object_hook=json_checkpoint.from_json)

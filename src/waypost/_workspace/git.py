@@ -45,7 +45,8 @@ def moved_refs(blobs: BlobReader, old: bytes, new: bytes, path: bytes = b"") -> 
     """The refs that differ between two trees, in every repository that either holds."""
     sides = [_entries(blobs, tree) for tree in (old, new)]
     moves = []
-    if is_git := any(map(_is_git_folder, sides)):
+    is_git = any(map(_is_git_folder, sides))
+    if is_git:
         before, after = (_refs(blobs, side) for side in sides)
         for name in sorted(before.keys() | after.keys()):
             if before.get(name) != after.get(name):
@@ -61,7 +62,9 @@ def _refs(blobs: BlobReader, entries: dict[bytes, Entry]) -> dict[str, str]:
     refs = {name: value for value, _, name in packed if name.startswith(b"refs/")}
     loose = [(b"refs/" + path, entry) for path, entry in trees.walk(blobs, trees.inside(entries.get(b"refs")))]
     for name, entry in [*loose, (b"HEAD", entries.get(b"HEAD"))]:
-        if not name.endswith(b".lock") and (value := _content(blobs, entry).strip()):
+        if name.endswith(b".lock"):
+            continue
+        if value := _content(blobs, entry).strip():
             refs[name] = value.removeprefix(b"ref: ")
     return {os.fsdecode(name): value[:200].decode(errors="replace") for name, value in refs.items()}
 
@@ -74,13 +77,17 @@ class Detacher:
     """
 
     def __init__(self, batch: Batch, tree: bytes, home: bytes, origin: Callable[[], bytes | None]) -> None:
-        self._batch, self._root, self._home, self._origin = batch, tree, home, cache(origin)
+        self._batch = batch
+        self._root = tree
+        self._home = home
+        self._origin = cache(origin)
         self.emptied: list[str] = []
         self.tree = self._folder(tree, b"")
 
     def _folder(self, tree: bytes, path: bytes) -> bytes:
         entries = _entries(self._batch, tree)
-        is_git, changed = _is_git_folder(entries), entries.copy()
+        is_git = _is_git_folder(entries)
+        changed = entries.copy()
         if is_git and not self._rehome_git_folder(changed, path):
             self.emptied.append(os.fsdecode(path))
             return self._empty_repository()
@@ -100,7 +107,8 @@ class Detacher:
         if entry.kind != LINK and not text.startswith(b"gitdir: "):
             return entry
         target = entry.ref if entry.kind == LINK else text[8:].rstrip(b"\r\n")
-        if (inside := self._resolve(folder, target)) is None:
+        inside = self._resolve(folder, target)
+        if inside is None:
             self.emptied.append(os.fsdecode(posixpath.join(folder, b".git")))
             return Entry(b".git", FOLDER, 0o755, 0, self._empty_repository())
         if not posixpath.isabs(target):
@@ -118,24 +126,28 @@ class Detacher:
         """Correct `entries` in place. False if the repository's own data is outside."""
         for name, entry in entries.items():
             if entry.kind == LINK and name in (*_WRITTEN_BY_GIT, b"commondir"):
-                if (inside := self._resolve(path, entry.ref)) is None:
+                inside = self._resolve(path, entry.ref)
+                if inside is None:
                     return False
                 if posixpath.isabs(entry.ref):
                     entries[name] = replace(entry, ref=posixpath.relpath(b"/" + inside, b"/" + path))
             elif entry.kind == FILE and name in (b"commondir", b"gitdir"):
                 target = _content(self._batch, entry).rstrip(b"\r\n")
-                if (inside := self._resolve(path, target)) is None and name == b"commondir":
+                inside = self._resolve(path, target)
+                if inside is None and name == b"commondir":
                     return False
                 if inside is not None and posixpath.isabs(target):
                     entries[name] = self._put_file(entry, posixpath.join(self._home, inside) + b"\n")
             elif entry.kind == FILE and name in (b"config", b"config.worktree"):
                 text = _content(self._batch, entry)
-                if (moved := _WORK_TREE.sub(lambda line: self._work_tree_line(line, path), text)) != text:
+                moved = _WORK_TREE.sub(lambda line: self._work_tree_line(line, path), text)
+                if moved != text:
                     entries[name] = self._put_file(entry, moved)
         return True
 
     def _work_tree_line(self, line: re.Match[bytes], path: bytes) -> bytes:
-        if (inside := self._resolve(path, line[1])) is None:
+        inside = self._resolve(path, line[1])
+        if inside is None:
             return b""
         if not posixpath.isabs(line[1]):
             return line[0]
@@ -145,9 +157,11 @@ class Detacher:
         """The path in the tree that `target` names, seen from `folder`. None if it may lead outside."""
         if posixpath.isabs(target):
             tops = (top for top in (self._home, self._origin()) if top and (target + b"/").startswith(top + b"/"))
-            if (top := next(tops, None)) is None:
+            top = next(tops, None)
+            if top is None:
                 return None
-            folder, target = b"", target[len(top) :]
+            folder = b""
+            target = target[len(top) :]
         parts = folder.split(b"/") if folder else []
         for part in target.split(b"/"):
             if part == b"..":

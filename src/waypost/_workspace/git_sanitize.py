@@ -37,12 +37,15 @@ _HARMLESS = {
 
 
 class TreeSanitizer:
+    """Makes safe copies of trees, in `batch`."""
+
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
         self._done: dict[tuple[bytes, bool], bytes] = {}
         self.paths: set[str] = set()  # of what was changed, each where it was first met
 
     def tree(self, tree: bytes, prefix: bytes = b"", *, hooks: bool = False) -> bytes:
+        """The ref of the safe copy. `prefix` is the tree's path, and `hooks` says that it is git's hooks folder."""
         if (tree, hooks) not in self._done:
             entries = trees.listing(self._batch, tree)
             names = {entry.name.lower() for entry in entries}  # some file systems ignore case
@@ -53,7 +56,8 @@ class TreeSanitizer:
 
     def _entry(self, entry: Entry, path: bytes, in_git: bool, in_hooks: bool) -> Entry:
         name = entry.name.lower()
-        is_hooks, is_config = in_git and name == b"hooks", in_git and name in (b"config", b"config.worktree")
+        is_hooks = in_git and name == b"hooks"
+        is_config = in_git and name in (b"config", b"config.worktree")
         is_hook = in_hooks and not name.endswith(b".sample")
         if entry.kind == FOLDER:
             return replace(entry, ref=self.tree(entry.ref, path + b"/", hooks=is_hooks))
@@ -61,7 +65,10 @@ class TreeSanitizer:
         if entry.kind == LINK and (is_hooks or is_config or is_hook):
             safe = self._file(Entry(entry.name, FILE, 0o644), _OFF + b"a link to %a\n" % os.fsdecode(entry.ref))
         elif entry.kind == FILE:
-            safe = replace(entry, mode=entry.mode & ~(stat.S_ISUID | stat.S_ISGID | 0o111 * is_hook))
+            mode = entry.mode & ~(stat.S_ISUID | stat.S_ISGID)
+            if is_hook:
+                mode &= ~0o111
+            safe = replace(entry, mode=mode)
             if is_config:
                 text = self._batch.read(entry.ref) if entry.size <= _MOST_CONFIG_BYTES else b"too large to read"
                 safe = self._file(safe, _harmless(text))
@@ -74,11 +81,13 @@ class TreeSanitizer:
 
 
 def _harmless(config: bytes) -> bytes:
-    lines, allowed = [], list[bytes]()
+    lines = []
+    allowed: list[bytes] = []
     for line in config.split(b"\n"):
         if line.lstrip().startswith(b"["):
             section = _SECTION.fullmatch(line)
-            allowed, stays = _HARMLESS.get(section[1].lower(), b"").split() if section else [], bool(section)
+            allowed = _HARMLESS.get(section[1].lower(), b"").split() if section else []
+            stays = bool(section)
         elif setting := _SETTING.fullmatch(line):
             stays = setting[1].lower() in allowed
         else:

@@ -30,6 +30,8 @@ _FORM = "Write postgresql://USER:PASSWORD@HOST:PORT/DATABASE, and percent-encode
 
 
 class Address(Struct, frozen=True, kw_only=True):
+    """A store's URL, taken apart."""
+
     location: str  # no password, and nothing that can differ between two users of one server
     connection: dict[str, Any]
     schema: str
@@ -48,7 +50,8 @@ def parse_address(url: str) -> Address:
     authority, _, path = base.partition("://")[2].partition("/")
     if authority.count("@") > 1 or "@" in path + query or not url.isprintable():
         raise UsageError(f"The store's URL is malformed. {_FORM}")
-    ours, theirs = {}, []
+    ours = {}
+    theirs = []
     for part in filter(None, query.split("&")):
         name, _, value = part.partition("=")
         if name in ("schema", "bucket", "patience"):
@@ -61,12 +64,14 @@ def parse_address(url: str) -> Address:
         raise UsageError(f"The store's URL is malformed, or has an unknown parameter. {_FORM}") from None
     if not re.fullmatch(r"[0-9,]*", str(given.get("port", ""))):
         raise UsageError(f"The port in the store's URL is not a number. {_FORM}")
-    schema, bucket = ours.get("schema", _SCHEMA), ours.get("bucket")
+    schema = ours.get("schema", _SCHEMA)
+    bucket = ours.get("bucket")
     if not re.fullmatch(r"(?!pg_)[a-z_][a-z0-9_]{0,62}", schema):
         raise UsageError("The store's schema= is not a plain name. Use up to 63 lower-case letters, digits and '_'.")
     if bucket is not None and not re.fullmatch(r"s3://[\w.-]+(/[\w-][\w.-]*)*/?", bucket, re.ASCII):
         raise UsageError("The store's bucket= is malformed. Write s3://BUCKET or s3://BUCKET/PREFIX.")
-    if not re.fullmatch(r"[0-9]+(\.[0-9]+)?", patience := ours.get("patience", str(_PATIENCE_SECONDS))):
+    patience = ours.get("patience", str(_PATIENCE_SECONDS))
+    if not re.fullmatch(r"[0-9]+(\.[0-9]+)?", patience):
         raise UsageError("The store's patience= is not a number. Give the seconds to wait for a lost server.")
     host = quote(str(given.get("host", "")), safe=",:") + (f":{given['port']}" if given.get("port") else "")
     location = f"postgresql://{host}/{quote(str(given.get('dbname', '')))}"
@@ -74,7 +79,7 @@ def parse_address(url: str) -> Address:
         location=location if schema == _SCHEMA else f"{location}?schema={schema}",
         connection=_DEFAULTS | given | {"client_encoding": "UTF8"},
         schema=schema,
-        bucket=bucket and bucket.rstrip("/"),
+        bucket=bucket.rstrip("/") if bucket else None,
         patience=float(patience),
         secrets=_secrets(authority, theirs, given),
     )
@@ -88,4 +93,8 @@ def _secrets(authority: str, parameters: list[str], given: dict[str, Any]) -> di
     framed = [form for form, password in typed.items() if password and len(form) >= SHORTEST]
     bare = [*typed.values(), *(given.get(name) for name in ("password", "sslpassword")), os.environ.get("PGPASSWORD")]
     forms = dict.fromkeys([*framed, *(form for form in bare if form and len(form) >= _SHORTEST_BARE)])
-    return {f"store password{f' {n}' * (n > 1)}": form for n, form in enumerate(forms, 1)}
+    secrets = {}
+    for number, form in enumerate(forms, 1):
+        name = "store password" if number == 1 else f"store password {number}"
+        secrets[name] = form
+    return secrets

@@ -30,7 +30,9 @@ class Bucket:
     """Its keys begin with the store's identity, so that `gc` never meets another store's packs."""
 
     def __init__(self, url: str, identity: str, patience: float, variables: Mapping[str, str] = os.environ) -> None:
-        self._url, self._identity, self._variables = url, identity, variables
+        self._url = url
+        self._identity = identity
+        self._variables = variables
         self._outage = Outage(f"the bucket {url}", patience)
         self._client: S3Store | None = None
 
@@ -66,14 +68,18 @@ class Bucket:
                 return answer
 
     def check(self) -> None:
+        """Raise unless an object can be written and deleted."""
         name = f"check-{os.urandom(8).hex()}"
         self.put(name, b"waypost")
         self.delete(name)
 
     def put(self, name: str, data: bytes) -> None:
+        """Write an object whole."""
         self._ask(lambda client: client.put(name, data, use_multipart=False))
 
     def get(self, name: str) -> bytes | None:
+        """A whole object, or None if there is none of that name."""
+
         def fetch(client: S3Store) -> bytes | None:
             try:
                 return bytes(client.get(name).bytes())
@@ -85,6 +91,8 @@ class Bucket:
         return self._ask(fetch)
 
     def delete(self, name: str) -> None:
+        """Remove an object, if it exists."""
+
         def remove(client: S3Store) -> None:
             with contextlib.suppress(FileNotFoundError):
                 client.delete(name)
@@ -92,6 +100,7 @@ class Bucket:
         self._ask(remove)
 
     def sizes(self) -> dict[str, int]:
+        """The size of each of this store's objects, by name."""
         return self._ask(lambda client: {found["path"]: found["size"] for page in client.list() for found in page})
 
 

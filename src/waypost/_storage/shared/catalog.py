@@ -10,6 +10,8 @@ from waypost._storage.shared.schema import FENCED, KIN_MOVED, SEQ_TAKEN
 
 
 class SharedCatalog(Catalog):
+    """A catalog whose commit is one call of the server's `commit_row`."""
+
     def append(self, run: RunRow, token: int, seq: int, row: Row, extras: Extras | None, kin: int | None) -> None:
         seconds = float(self._leases.seconds)
         values = (run.number * SEQS + seq, *row[: self._width], token, seconds, run.family, -1 if kin is None else kin)

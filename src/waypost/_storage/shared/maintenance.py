@@ -9,6 +9,8 @@ from waypost._storage.shared.postgres import PostgreSQL
 
 
 class SharedMaintenance(Maintenance):
+    """Of a store on PostgreSQL."""
+
     _db: PostgreSQL
 
     def condemn(self, packs: Iterable[str]) -> None:

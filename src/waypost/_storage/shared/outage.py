@@ -19,18 +19,22 @@ class Outage:
     """One clock for all callers: after a call has run out of patience, the clean-up does not wait all over again."""
 
     def __init__(self, server: str, patience: float) -> None:
-        self.server, self.patience = server, patience
+        self.server = server
+        self.patience = patience
         self._since: float | None = None
         self._last = 0.0
 
     def end(self) -> None:
+        """The server has answered."""
         self._since = None
 
     def wait(self, why: str, began: float) -> None:
         """The attempt that `began` at this steady time has failed. Nap before the next, or give up."""
-        now, since = time.monotonic(), self._since
+        now = time.monotonic()
+        since = self._since
         if since is None or began - self._last > _FORGOTTEN_SECONDS:
-            since = self._since = began
+            since = began
+            self._since = began
         self._last = now
         if now - since >= self.patience:
             raise StoreUnreachable(

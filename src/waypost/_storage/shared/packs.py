@@ -23,8 +23,12 @@ ABANDONED_SECONDS = 86400
 
 
 class SharedPacks:
+    """`Packs`, in PostgreSQL or in the `bucket`, whose packs are also kept in the folder `cache`."""
+
     def __init__(self, db: PostgreSQL, bucket: str | None, identity: str, cache: Path, presence: Presence) -> None:
-        self._db, self._identity, self._presence = db, identity, presence
+        self._db = db
+        self._identity = identity
+        self._presence = presence
         self._bucket_url = bucket
         self._bucket: Bucket | None = None
         self._cache = PackCache(cache)
@@ -40,7 +44,8 @@ class SharedPacks:
         return self._bucket
 
     def put(self, name: str, parts: Iterable[bytes]) -> None:
-        data, bucket = b"".join(parts), self._bucket_url and self._open_bucket()
+        data = b"".join(parts)
+        bucket = self._open_bucket() if self._bucket_url else None
         # Through `query`, which may send it twice, so as not to hold up the leases' connections with large values.
         sql = "WITH made AS (INSERT INTO packs (name, data) VALUES (?, ?) ON CONFLICT DO NOTHING) SELECT 1"
         self._db.query(sql, (name, None if bucket else data))
@@ -50,14 +55,18 @@ class SharedPacks:
         faults.reach("pack.written")
 
     def get(self, name: str, start: int, length: int) -> bytes | None:
-        if (cached := self._cache.get(name, start, length)) is not None:
+        cached = self._cache.get(name, start, length)
+        if cached is not None:
             return cached
         sql = "SELECT substr(data, ?::INTEGER, ?::INTEGER) FROM packs WHERE name = ?"
-        if not (rows := self._db.query(sql, (start + 1, length, name))):
+        rows = self._db.query(sql, (start + 1, length, name))
+        if not rows:
             return None
         if rows[0][0] is not None:
             return bytes(rows[0][0])
-        if (bucket := self._open_bucket()) is None or (data := bucket.get(name)) is None:
+        bucket = self._open_bucket()
+        data = bucket.get(name) if bucket else None
+        if data is None:
             return None
         self._cache.put(name, data)  # its neighbours are usually wanted next
         return data[start : start + length]
@@ -79,7 +88,8 @@ class SharedPacks:
 
     def sizes(self) -> dict[str, int]:
         sql = "SELECT name, coalesce(length(data), 0) FROM packs WHERE data IS NOT NULL OR state <> 'indexed'"
-        found, bucket = dict(self._db.query(sql)), self._open_bucket()
+        found = dict(self._db.query(sql))
+        bucket = self._open_bucket()
         return found | (bucket.sizes() if bucket else {})
 
     def publish(self, names: Collection[str]) -> None:

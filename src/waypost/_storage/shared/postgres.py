@@ -79,11 +79,13 @@ class _Slot:
     """A place in the pool. It outlives its connections, and so does its receipt."""
 
     def __init__(self) -> None:
-        self.id, self.receipt = os.urandom(12).hex(), 0
+        self.id = os.urandom(12).hex()
+        self.receipt = 0
         self.cursor: Cursor | None = None
 
     def hang_up(self) -> None:
-        cursor, self.cursor = self.cursor, None
+        cursor = self.cursor
+        self.cursor = None
         if cursor:
             cursor.connection.close()
 
@@ -106,13 +108,15 @@ class PostgreSQL:
         self._idle_alone_ms = max(self._idle_ms, 60_000)  # upkeep thinks for longer between its statements
         self._outage = Outage(f"the store {address.location}", 0)
         self._clock = (0.0, 0.0, 0.0)
-        self._empty_pool()
+        self.empty_pool()
         _open.add(self)
 
-    def _empty_pool(self) -> None:
+    def empty_pool(self) -> None:
+        """Start with no connections, without closing any: they may be a parent process's."""
         self._idle: list[_Slot] = []
         self._thread = _Thread()
-        self._room, self._lease_room = threading.Semaphore(_CONNECTIONS), threading.Semaphore(_LEASE_CONNECTIONS)
+        self._room = threading.Semaphore(_CONNECTIONS)
+        self._lease_room = threading.Semaphore(_LEASE_CONNECTIONS)
 
     def _connect(self) -> Cursor:
         connection = psycopg.connect(autocommit=True, prepare_threshold=1, **self.address.connection)
@@ -142,7 +146,8 @@ class PostgreSQL:
                 slot = self._idle.pop()
             except IndexError:
                 slot = _Slot()
-            failures, blocked = 0, False
+            failures = 0
+            blocked = False
             try:
                 while failures < _MOST_ATTEMPTS:
                     cursor = slot.cursor or self._reconnect(slot)
@@ -151,11 +156,13 @@ class PostgreSQL:
                             self._end_frozen_clients(cursor)
                         return attempt(slot, cursor)
                     except _Again as again:
-                        why, blocked = str(again), isinstance(again, _Blocked)
+                        why = str(again)
+                        blocked = isinstance(again, _Blocked)
                     finally:
                         _tidy(slot, cursor)
                     time.sleep(_LOCK_SECONDS if blocked and alone else random.uniform(0, 0.01 * failures))
-                    failures += not blocked
+                    if not blocked:
+                        failures += 1
                 raise StoreUnreachable(f"The store {self.address.location} keeps failing: {why}. Check its server.")
             finally:
                 self._idle.append(slot)
@@ -197,7 +204,8 @@ class PostgreSQL:
             raise self._explain(cursor, error) from None
 
     def _explain(self, cursor: Cursor, error: psycopg.Error) -> Exception:
-        store, why = self.address.location, _first_line(error)
+        store = self.address.location
+        why = _first_line(error)
         if isinstance(error, errors.ReadOnlySqlTransaction):  # after a failover, the name may lead to a new primary
             cursor.connection.close()
         if cursor.connection.closed or isinstance(error, errors.DeadlockDetected | errors.SerializationFailure):
@@ -227,9 +235,11 @@ class PostgreSQL:
         return self._with_connection(self._lease_room, lambda _, cursor: self._send(cursor, sql, values).rowcount)
 
     def execute_many(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
-        if not (listed := list(rows)):
+        listed = list(rows)
+        if not listed:
             return
-        if (cursor := self._thread.cursor) is None:
+        cursor = self._thread.cursor
+        if cursor is None:
             self.transaction(lambda: self.execute_many(sql, listed), scope=())
             return
         with self._explaining(cursor):
@@ -243,7 +253,9 @@ class PostgreSQL:
 
         def attempt(slot: _Slot, cursor: Cursor) -> T:
             nonlocal receipt
-            receipt = slot.receipt = receipt or slot.receipt + 1
+            if not receipt:  # a second attempt asks after the first one's
+                receipt = slot.receipt + 1
+            slot.receipt = receipt
             with self._explaining(cursor):
                 cursor.execute(
                     f"BEGIN; {self._locks(scope)}; INSERT INTO receipts VALUES ('{slot.id}', {receipt}, {NOW}) "
@@ -316,9 +328,11 @@ class PostgreSQL:
         return server
 
     def close(self) -> None:
-        slots, self._idle = self._idle, []
+        slots = self._idle
+        self._idle = []
         used = [slot.id for slot in slots if slot.receipt]
-        if used and (cursor := next((slot.cursor for slot in slots if slot.cursor), None)):
+        cursor = next((slot.cursor for slot in slots if slot.cursor), None)
+        if used and cursor:
             with contextlib.suppress(psycopg.Error):
                 sql = f"DELETE FROM receipts WHERE slot = ANY($1) OR time < {NOW} - {_RECEIPT_SECONDS}"
                 cursor.execute(sql, (used,))
@@ -346,7 +360,7 @@ _open: weakref.WeakSet[PostgreSQL] = weakref.WeakSet()
 def _part_from_parent() -> None:
     """A forked child makes its own connections. psycopg does not close those of another process."""
     for database in _open:
-        database._empty_pool()
+        database.empty_pool()
 
 
 os.register_at_fork(after_in_child=_part_from_parent)
