@@ -1,26 +1,20 @@
-"""The built-in tools that read, write and search files. None reaches outside the workspace."""
+"""The built-in tools that read, write and search files."""
 
 from __future__ import annotations
 
-import os
-import stat
-import time
 import zlib
-from collections.abc import Iterator
-from fnmatch import fnmatch
-from itertools import islice
-from pathlib import Path
+from collections.abc import Callable
 
+from waypost._agent.file_access import SIGNATURES, Files
+from waypost._agent.file_search import Search
+from waypost._agent.host_files import HostFiles
+from waypost._agent.seen_files import SeenFile
 from waypost._base.errors import ToolFailed, UsageError
-from waypost._base.text import clip
-from waypost._effects.tools import Call, tool
+from waypost._effects.tools import AnyTool, Call, Tool, tool
 from waypost._runs.handover import result_limit
 from waypost._runs.session import Session
 from waypost._runs.views import read_output as stored_output
-from waypost._workspace.restore import PARTIAL
 
-MAX_FILE_BYTES = 64 << 20
-_MOST_MATCHES = 200
 _PAGE_CHARACTERS = 20_000
 
 
@@ -28,144 +22,124 @@ def _session(call: Call) -> Session:
     return call._session  # type: ignore[no-any-return]
 
 
-def _is_the_stores(call: Call, path: Path) -> bool:
-    store = _session(call).storage.folder
-    return call.workspace is not None and store.is_relative_to(call.workspace) and path.is_relative_to(store)
+class FileTools:
+    """The tools' functions. `files_for` gives the place where a call's files are."""
+
+    def __init__(self, files_for: Callable[[Call], Files]) -> None:
+        self._files_for = files_for
+
+    def tools(self, writer: Callable[[Callable[..., str]], AnyTool]) -> list[AnyTool]:
+        """`writer` makes a tool of a function that changes files."""
+        return [
+            Tool(self.read_file, effect="read"),
+            writer(self.write_file),
+            writer(self.edit_file),
+            Tool(self.search_files, effect="read"),
+        ]
+
+    def read_file(self, call: Call, path: str, start_line: int = 1, lines: int | None = None) -> str | bytes:
+        """Read a file, or some of its lines. A relative path starts at the workspace."""
+        files = self._files_for(call)
+        data = files.read(path)
+        _seen(call, files, path).remember(data)
+        if data is None:
+            raise _absent(path)
+        return _some_lines(_session(call).secrets.hide(data), start_line, lines)
+
+    def write_file(self, call: Call, path: str, content: str) -> str:
+        """Create or replace a file, and any folders that it needs."""
+        files = self._files_for(call)
+        seen = _seen(call, files, path)
+        original = None
+        if seen.is_known() or "[secret:" in content:
+            original = files.read(path)
+        data = _with_secrets(call, content, original or b"")
+        if data != original:  # else nothing can be lost, and it may be this call's own work from before a kill
+            seen.check_unchanged(original, path)
+        files.write(path, data, _signature(call))
+        seen.remember(data)
+        return f"Wrote {path}."
+
+    def edit_file(self, call: Call, path: str, old: str, new: str, replace_all: bool = False) -> str:
+        """Replace the text `old`, which must occur exactly once unless replace_all is set, with `new`."""
+        files = self._files_for(call)
+        seen = _seen(call, files, path)
+        data = files.read(path)
+        if data is None:
+            raise _absent(path)
+        text = _session(call).secrets.hide(data.decode(errors="surrogateescape"))
+        # A file that snapshots leave out is not put back after a crash, and must not be edited twice.
+        has_new = new in text or new.replace("\n", "\r\n") in text
+        if not (has_new and files.signature(path) == _signature(call)):
+            seen.check_unchanged(data, path)
+            data = _with_secrets(call, _edited(text, old, new, path, replace_all=replace_all), data)
+            files.write(path, data, _signature(call))
+        seen.remember(data)
+        return f"Edited {path}."
+
+    def search_files(
+        self,
+        call: Call,
+        text: str = "",
+        path: str = ".",
+        glob: str = "*",
+        regex: bool = False,
+        include_ignored: bool = False,
+    ) -> str:
+        """Find lines that hold `text`, in any case, in files that match `glob`. With no text, list the files.
+
+        Args:
+            regex: Take `text` as a regular expression, in ripgrep's syntax.
+            include_ignored: Also search what git ignores.
+        """
+        search = Search(
+            self._files_for(call),
+            _session(call).secrets,
+            lambda: call.cancelled,
+            text=text,
+            glob=glob,
+            regex=regex,
+            include_ignored=include_ignored,
+        )
+        return search.report(path)
 
 
-def _inside(call: Call, path: str) -> Path:
-    """The real path, after every link, if that is in the workspace."""
-    if call.workspace is None:
-        raise ToolFailed("This run has no workspace.")
-    real = Path(os.path.realpath(call.workspace / path))
-    if not real.is_relative_to(call.workspace) or _is_the_stores(call, real):
-        raise ToolFailed(f"{path} is outside the workspace. Use a path inside it.")
-    return real
+def _absent(path: str) -> ToolFailed:
+    return ToolFailed(f"Cannot read {path}: it does not exist.")
 
 
-def _read(file: Path, shown: str) -> bytes:
-    try:
-        status = file.stat()
-        if not stat.S_ISREG(status.st_mode):
-            raise ToolFailed(f"{shown} is not a regular file. To list a folder, use search_files with no text.")
-        if status.st_size > MAX_FILE_BYTES:
-            raise ToolFailed(f"{shown} is over {MAX_FILE_BYTES >> 20} MB. Use the shell for it.")
-        return file.read_bytes()
-    except OSError as error:
-        raise ToolFailed(f"Cannot read {shown}: {error.strerror}.") from None
+def _seen(call: Call, files: Files, path: str) -> SeenFile:
+    return SeenFile(_session(call), files.locate(path).removeprefix(files.root + "/"))
 
 
 def _signature(call: Call) -> int:
-    return zlib.crc32(call.key.encode()) % 1_000_000
+    """Names the call that wrote a file. Never 0, which is what a coarse clock gives every file."""
+    return zlib.crc32(call.key.encode()) % SIGNATURES or 1
 
 
-def _write(call: Call, file: Path, shown: str, text: str, original: str) -> None:
-    """Replace the file whole. The nanoseconds of its mtime name the call that wrote it: see `edit_file`."""
-    data = _session(call).secrets.reveal(text, original).encode(errors="surrogateescape")
-    partial = file.with_name(PARTIAL.decode())
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        if file.exists() and not os.access(file, os.W_OK):
-            raise ToolFailed(f"{shown} is read-only.")
-        partial.unlink(missing_ok=True)
-        mode = stat.S_IMODE(file.stat().st_mode) if file.exists() else None
-        with open(
-            os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666 if mode is None else 0o600), "wb"
-        ) as out:
-            out.write(data)
-        if mode is not None:
-            partial.chmod(mode)
-        now = time.time_ns() // 1_000_000 * 1_000_000 + _signature(call)
-        os.utime(partial, ns=(now, now))
-        partial.replace(file)
-    except OSError as error:
-        if os.path.lexists(partial):
-            partial.unlink()
-        raise ToolFailed(f"Cannot write {shown}: {error.strerror}.") from None
+def _with_secrets(call: Call, text: str, original: bytes) -> bytes:
+    revealed = _session(call).secrets.reveal(text, original.decode(errors="surrogateescape"))
+    return revealed.encode(errors="surrogateescape")
 
 
-def some_lines(data: bytes, start_line: int, lines: int | None) -> str | bytes:
-    rows, start = data.splitlines(keepends=True), max(start_line, 1) - 1
-    part = b"".join(rows[start : None if lines is None else start + lines])
-    return part or (f"(the file has {len(rows)} lines)" if rows else "(the file is empty)")
+def _some_lines(data: bytes, start_line: int, lines: int | None) -> str | bytes:
+    rows = data.splitlines(keepends=True)
+    if not rows:
+        return "(the file is empty)"
+    start = max(start_line, 1) - 1
+    end = None if lines is None else start + lines
+    return b"".join(rows[start:end]) or f"(the file has {len(rows)} lines)"
 
 
-def edited(text: str, old: str, new: str, shown: str, *, replace_all: bool) -> str:
+def _edited(text: str, old: str, new: str, shown: str, *, replace_all: bool) -> str:
     """Models write plain newlines, also for a file that has CRLF throughout."""
     if 0 < text.count("\r\n") == text.count("\n") and "\r" not in old + new:
-        old, new = old.replace("\n", "\r\n"), new.replace("\n", "\r\n")
+        old = old.replace("\n", "\r\n")
+        new = new.replace("\n", "\r\n")
     count = text.count(old) if old else 0
     if count == 0 or (count > 1 and not replace_all):
         raise ToolFailed(f"`old` occurs {count} times in {shown}. Quote the text exactly, with enough around it.")
     return text.replace(old, new)
-
-
-@tool(effect="read")
-def read_file(call: Call, path: str, start_line: int = 1, lines: int | None = None) -> str | bytes:
-    """Read a file in the workspace, or some of its lines."""
-    return some_lines(_session(call).secrets.hide(_read(_inside(call, path), path)), start_line, lines)
-
-
-@tool(effect="workspace")
-def write_file(call: Call, path: str, content: str) -> str:
-    """Create or replace a file in the workspace, and any folders that it needs."""
-    file = _inside(call, path)
-    original = _read(file, path).decode(errors="surrogateescape") if file.exists() else ""
-    _write(call, file, path, content, original)
-    return f"Wrote {path}."
-
-
-@tool(effect="workspace")
-def edit_file(call: Call, path: str, old: str, new: str, replace_all: bool = False) -> str:
-    """Replace the text `old`, which must occur exactly once unless replace_all is set, with `new`."""
-    file = _inside(call, path)
-    original = _read(file, path).decode(errors="surrogateescape")
-    text = _session(call).secrets.hide(original)
-    # A file that snapshots leave out is not put back after a crash, and must not be edited twice.
-    if (new in text or new.replace("\n", "\r\n") in text) and file.stat().st_mtime_ns % 1_000_000 == _signature(call):
-        return f"Edited {path}."
-    _write(call, file, path, edited(text, old, new, path, replace_all=replace_all), original)
-    return f"Edited {path}."
-
-
-@tool(effect="read")
-def search_files(call: Call, text: str = "", path: str = ".", glob: str = "*") -> str:
-    """Find lines that hold `text` (plain text, any case) in files that match `glob`. With no text, list the files."""
-    top = _inside(call, path)
-    if not top.exists():
-        raise ToolFailed(f"{path} does not exist.")
-    found = list(islice(_matches(call, top, text.casefold(), glob), _MOST_MATCHES + 1))
-    more = [f"(stopped at {_MOST_MATCHES}; narrow the search)"] * (len(found) > _MOST_MATCHES)
-    return "\n".join(found[:_MOST_MATCHES] + more) or "No matches."
-
-
-def _files_under(call: Call, top: Path) -> Iterator[Path]:
-    if not top.is_dir():
-        yield top
-    for folder, folders, names in os.walk(top):
-        folders[:] = sorted(name for name in folders if name != ".git" and not _is_the_stores(call, Path(folder, name)))
-        yield from (Path(folder, name) for name in sorted(names))
-
-
-def _matches(call: Call, top: Path, wanted: str, glob: str) -> Iterator[str]:
-    for file in _files_under(call, top):
-        name = os.path.relpath(file, call.workspace)
-        if call.cancelled:
-            raise ToolFailed("The search was stopped.")
-        if not (fnmatch(name, glob) or fnmatch(file.name, glob.removeprefix("**/"))):
-            continue
-        if not wanted:
-            yield name
-            continue
-        try:
-            data = b"\0" if file.is_symlink() else _read(file, name)
-        except ToolFailed:
-            continue
-        if b"\0" not in data[:8192]:
-            content = _session(call).secrets.hide(data.decode(errors="replace"))
-            for number, line in enumerate(content.split("\n") if wanted in content.casefold() else (), 1):
-                if wanted in line.casefold():
-                    yield f"{name}:{number}: {clip(line, 300)}"
 
 
 @tool(effect="read")
@@ -181,4 +155,14 @@ def read_output(call: Call, ref: str, start: int = 0) -> str:
     return f"[characters {start} to {end} of {len(text)}]\n{text[start:end]}"
 
 
-FILE_TOOLS = (read_file, write_file, edit_file, search_files)
+def _host_files(call: Call) -> Files:
+    if call.workspace is None:
+        raise ToolFailed("This run has no workspace.")
+    return HostFiles(call.workspace, _session(call).storage.folder)
+
+
+def workspace_writer(function: Callable[..., str]) -> AnyTool:
+    return Tool(function, effect="workspace")
+
+
+FILE_TOOLS = tuple(FileTools(_host_files).tools(workspace_writer))

@@ -14,7 +14,9 @@ from waypost._journal.records import Note, Record
 _CARRIED = {"user": 80, "effect": 60, "decision": 200, "milestone": 200, "file": 200, "call": 6, "reading": 20}
 _CARRIED |= {"artifact": 500, "question": 200}
 _SINGLE = ("plan", "position", "blocker", "next", "reply", "summary", "window")
-_KINDS = frozenset({*_CARRIED, *_SINGLE, "rule", "assumption", "extra"})  # integrations keep notes of other kinds
+SEEN = "seen"  # a digest of a file as the model last read or wrote it
+# Integrations keep notes of other kinds.
+_KINDS = frozenset({*_CARRIED, *_SINGLE, "rule", "assumption", "extra", SEEN})
 LONGEST_CARRIED_TEXT = 8000
 _QUESTION_LENGTH, REPLY_LENGTH = 300, 1000
 
@@ -41,7 +43,7 @@ class Facts:
                 named[name] = note
 
     def has_working_state(self) -> bool:
-        return len(self._kinds) > ("file" in self._kinds)
+        return not self._kinds.keys() <= {"file", SEEN}
 
     def all(self, kind: str) -> list[Note]:
         return list(self._kinds.get(kind, {}).values())

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import io
+import os
 import posixpath
+import re
+import tarfile
+import tempfile
 import time
-from collections.abc import Callable
-from fnmatch import fnmatch
-from itertools import islice
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import IO
 
-from waypost._agent.file_tools import MAX_FILE_BYTES, edited, read_output, some_lines
+from waypost._agent.file_access import MAX_FILE_BYTES, Listing
+from waypost._agent.file_tools import FileTools, read_output, workspace_writer
 from waypost._agent.shell import shell_tool
 from waypost._base.errors import ToolFailed
 from waypost._base.text import clip
@@ -17,26 +23,50 @@ from waypost._episodes.owned import OwnedEpisode
 from waypost._runtimes.interface import Finished
 
 _SECONDS = 120
-_MOST_MATCHES = 200
+_LARGEST_ARCHIVE = 1 << 30
 _ABSENT = 44
-_READ = f'[ -e "$1" ] || exit {_ABSENT}; [ -f "$1" ] || {{ echo "it is not a regular file" >&2; exit 1; }}; cat "$1"'
-_WRITE = '[ -f "$1" ] || [ ! -e "$1" ] || { echo "it is not a regular file" >&2; exit 1; }; mkdir -p "$2" && cat >"$1"'
+_NOT_A_FOLDER = 45
+_NO_SUCH_COMMAND = 127
+_READ = f"""
+[ -e "$1" ] || exit {_ABSENT}
+[ -f "$1" ] || {{ echo "it is not a regular file" >&2; exit 1; }}
+cat "$1"
+"""
+# BusyBox cannot set a fraction of a second, so there a file goes unsigned.
+_WRITE = """
+[ -f "$1" ] || [ ! -e "$1" ] || { echo "it is not a regular file" >&2; exit 1; }
+mkdir -p "$2" && cat >"$1" || exit
+touch -d "@$(date +%s.%3N)$3" "$1" || true
+"""
+_MODIFIED = 'stat -L -c %y "$1"'
+_LIST = f"""
+[ -e "$1" ] || exit {_ABSENT}
+[ -d "$1" ] || exit {_NOT_A_FOLDER}
+find -H "$1" -name .git -prune -print0 -o -type f -print0
+"""
+_ARCHIVE = f"""
+command -v tar >&2 || {{ echo "the sandbox has no tar" >&2; exit {_NO_SUCH_COMMAND}; }}
+find -H "$@" -prune -type f -size -{MAX_FILE_BYTES + 1}c -exec tar -chf - {{}} +
+"""
 
 
 class EpisodeRuntime:
     """The episode's present sandbox, whichever that is. Each command ends with the writable layer saved."""
 
     def __init__(self, episode: OwnedEpisode) -> None:
-        self.episode, recipe = episode, episode.recipe
+        self.episode = episode
+        recipe = episode.recipe
         self.sealed = not recipe.network and not any(mount.writable for mount in recipe.mounts)
 
     def run(self, command: str, *, give_up: Callable[[], bool]) -> Finished:
-        finished = (sandbox := self.episode.live_sandbox()).run(command, give_up=give_up)
+        sandbox = self.episode.live_sandbox()
+        finished = sandbox.run(command, give_up=give_up)
         sandbox.flush()
         return finished
 
     def start(self, command: str, *, seconds: float) -> Finished:
-        finished = (sandbox := self.episode.live_sandbox()).start(command, seconds=seconds)
+        sandbox = self.episode.live_sandbox()
+        finished = sandbox.start(command, seconds=seconds)
         sandbox.flush()
         return finished
 
@@ -44,93 +74,134 @@ class EpisodeRuntime:
         self.episode.stop()
 
 
-class _Files:
+class SandboxFiles:
+    """The files of an episode's sandbox, for one call. Each look is a command, so a tree is listed in one."""
+
     def __init__(self, episode: OwnedEpisode) -> None:
-        self._episode, self._secrets = episode, episode.session.secrets
+        self.root = episode.recipe.workdir
+        self._episode = episode
+        self._listings: dict[str, Listing] = defaultdict(lambda: Listing([], []))
 
-    def _path(self, path: str) -> str:
-        if "\0" in path:
-            raise ToolFailed("A path cannot hold a NUL.")
-        return posixpath.join(self._episode.recipe.workdir, path)
+    def _sh(
+        self, script: str, *words: str, output: IO[bytes], stdin: bytes = b"", limit: int = MAX_FILE_BYTES
+    ) -> tuple[int | None, str]:
+        """The exit code and the complaint. The code is None if the output or the time passed its limit."""
+        until = time.monotonic() + _SECONDS
 
-    def _sh(self, script: str, *words: str, stdin: bytes = b"") -> tuple[int | None, bytes, str]:
-        """The code is None if the output or the time passed its limit."""
-        output, until = bytearray(), time.monotonic() + _SECONDS
+        def keep(data: bytes) -> None:
+            output.write(data)
+
         result = self._episode.live_sandbox().exec(
             ["/bin/sh", "-c", script, "sh", *words],
             stdin=stdin,
-            stdout=output.extend,
-            give_up=lambda: len(output) > MAX_FILE_BYTES or time.monotonic() > until,
+            stdout=keep,
+            give_up=lambda: output.tell() > limit or time.monotonic() > until,
         )
-        code = None if len(output) > MAX_FILE_BYTES else result.code
-        return code, bytes(output), clip(result.stderr.decode(errors="replace"), 300)
+        code = None if output.tell() > limit else result.code
+        return code, clip(result.stderr.decode(errors="replace"), 300)
 
-    def _read(self, path: str, *, absent: bytes | None = None) -> bytes:
-        code, data, complaint = self._sh(_READ, self._path(path))
-        if code == _ABSENT and absent is not None:
-            return absent
+    def _absolute(self, path: str) -> str:
+        if "\0" in path:
+            raise ToolFailed("A path cannot hold a NUL.")
+        return posixpath.join(self.root, path)
+
+    def locate(self, path: str) -> str:
+        return "/" + posixpath.normpath(self._absolute(path)).lstrip("/")
+
+    def read(self, path: str) -> bytes | None:
+        output = io.BytesIO()
+        code, complaint = self._sh(_READ, self._absolute(path), output=output)
+        if code == _ABSENT:
+            return None
         if code is None:
             raise ToolFailed(f"{path} is over {MAX_FILE_BYTES >> 20} MB, or too slow to read. Use the shell for it.")
         if code:
-            raise ToolFailed(f"Cannot read {path}: {'it does not exist' if code == _ABSENT else complaint}.")
-        return data
+            raise ToolFailed(f"Cannot read {path}: {complaint}.")
+        return output.getvalue()
 
-    def _write(self, path: str, text: str, original: str) -> None:
-        data, file = self._secrets.reveal(text, original).encode(errors="surrogateescape"), self._path(path)
-        code, _, complaint = self._sh(_WRITE, file, posixpath.dirname(file), stdin=data)
+    def write(self, path: str, data: bytes, signature: int) -> None:
+        file = self._absolute(path)
+        folder = posixpath.dirname(file)
+        code, complaint = self._sh(_WRITE, file, folder, f"{signature:06}", output=io.BytesIO(), stdin=data)
         self._episode.live_sandbox().flush()
         if code != 0:
             raise ToolFailed(f"Cannot write {path}: {complaint or 'it took too long'}.")
 
-    def read_file(self, path: str, start_line: int = 1, lines: int | None = None) -> str | bytes:
-        """Read a file, or some of its lines. A relative path starts at the workspace."""
-        return some_lines(self._secrets.hide(self._read(path)), start_line, lines)
+    def signature(self, path: str) -> int | None:
+        output = io.BytesIO()
+        self._sh(_MODIFIED, self._absolute(path), output=output)
+        fraction = re.search(rb"\.\d{3}(\d{6})", output.getvalue())
+        return int(fraction[1]) if fraction else None
 
-    def write_file(self, path: str, content: str) -> str:
-        """Create or replace a file, and any folders that it needs."""
-        original = self._read(path, absent=b"") if "[secret:" in content else b""
-        self._write(path, content, original.decode(errors="surrogateescape"))
-        return f"Wrote {path}."
+    def is_folder(self, path: str) -> bool:
+        top = self.locate(path)
+        output = io.BytesIO()
+        code, complaint = self._sh(_LIST, top, output=output)
+        if code == _ABSENT:
+            raise ToolFailed(f"{path} does not exist.")
+        _check_searched(code, complaint)
+        for file in os.fsdecode(output.getvalue()).split("\0")[:-1]:
+            self._add_to_listings(file)
+        return code != _NOT_A_FOLDER
 
-    def edit_file(self, path: str, old: str, new: str, replace_all: bool = False) -> str:
-        """Replace the text `old`, which must occur exactly once unless replace_all is set, with `new`."""
-        original = self._read(path).decode(errors="surrogateescape")
-        self._write(path, edited(self._secrets.hide(original), old, new, path, replace_all=replace_all), original)
-        return f"Edited {path}."
+    def _add_to_listings(self, file: str) -> None:
+        folder, name = posixpath.split(file)
+        is_new = folder not in self._listings
+        self._listings[folder].files.append(name)
+        while is_new and folder != "/":
+            folder, name = posixpath.split(folder)
+            is_new = folder not in self._listings
+            self._listings[folder].folders.append(name)
 
-    def search_files(self, text: str = "", path: str = ".", glob: str = "*") -> str:
-        """Find lines that hold `text` (plain text, any case) in files that match `glob`. With no text, list files."""
-        if "\0" in text or "\n" in text:
-            raise ToolFailed("The text to find is one line, without NUL.")
-        how = '-exec grep -HniIF -e "$2" {} +' if text else "-print"
-        script = f'[ -e "$1" ] || exit {_ABSENT}; find -H "$1" -name .git -prune -o -type f {how}'
-        code, output, complaint = self._sh(script, posixpath.normpath(self._path(path)), text)
-        if code in (_ABSENT, 127):
-            raise ToolFailed(f"{path} does not exist." if code == _ABSENT else f"Cannot search: {complaint}.")
-        lines = self._secrets.hide(output).decode(errors="replace").split("\n")
-        rows = (line.removeprefix(self._episode.recipe.workdir + "/") for line in lines if line)
+    def listing(self, folder: str) -> Listing:
+        return self._listings[folder]
 
-        def name(row: str) -> str:
-            return row.partition(":")[0] if text else row
+    def contents(self, files: Sequence[str]) -> Iterator[tuple[str, bytes]]:
+        if not files:
+            return
+        with tempfile.TemporaryFile() as output:
+            _check_searched(*self._sh(_ARCHIVE, *files, output=output, limit=_LARGEST_ARCHIVE))
+            if not output.tell():
+                return
+            output.seek(0)
+            try:
+                yield from _files_in(output)
+            except (tarfile.TarError, KeyError) as error:
+                raise ToolFailed(f"Cannot search: tar gave a bad archive ({error}). Use the shell for it.") from None
 
-        def is_wanted(row: str) -> bool:
-            return fnmatch(name(row), glob) or fnmatch(posixpath.basename(name(row)), glob.removeprefix("**/"))
+    def spell_match(self, name: str, number: int, line: str) -> str:
+        return f"{name}:{number}:{line}"[:500]
 
-        found = [row[:500] for row in islice(sorted(filter(is_wanted, rows), key=name), _MOST_MATCHES + 1)]
-        more = ["(there are more; narrow the search)"] * (len(found) > _MOST_MATCHES or code is None)
-        return "\n".join(found[:_MOST_MATCHES] + more) or "No matches."
+
+def _check_searched(code: int | None, complaint: str) -> None:
+    """Other codes only say that some file was absent or unreadable."""
+    if code is None:
+        raise ToolFailed("There is too much to search there. Narrow the path or the glob.")
+    if code == _NO_SUCH_COMMAND:
+        raise ToolFailed(f"Cannot search: {complaint}. Use the shell for it.")
+
+
+def _files_in(archives: IO[bytes]) -> Iterator[tuple[str, bytes]]:
+    """Nothing is unpacked on the host. `find` may have run `tar` several times, which leaves zeros between."""
+    with tarfile.open(fileobj=archives, mode="r:", ignore_zeros=True) as archive:
+        for member in archive:
+            content = archive.extractfile(member)
+            if content is not None:
+                yield f"/{member.name}", content.read(MAX_FILE_BYTES)
+
+
+def _outside_writer(function: Callable[..., str]) -> AnyTool:
+    """For a sandbox with a writable mount: a write there is one that no rollback undoes."""
+    tool = Tool(function, effect="external", on_doubt="tell")
+    tool._unheld = True
+    return tool
 
 
 def file_tools(episode: OwnedEpisode) -> list[AnyTool]:
-    files = _Files(episode)
-    writers: list[Callable[..., str]] = [files.write_file, files.edit_file]
-    if any(mount.writable for mount in episode.recipe.mounts):  # a write there is one that no rollback undoes
-        made = [Tool(writer, effect="external", on_doubt="tell") for writer in writers]
-        for tool in made:
-            tool._unheld = True
-    else:
-        made = [Tool(writer, effect="workspace") for writer in writers]
-    return [Tool(files.read_file, effect="read"), *made, Tool(files.search_files, effect="read")]
+    tools = FileTools(lambda call: SandboxFiles(episode))
+    if any(mount.writable for mount in episode.recipe.mounts):
+        return tools.tools(_outside_writer)
+    return tools.tools(workspace_writer)
 
 
 def sandbox_tools(episode: OwnedEpisode) -> list[AnyTool]:
