@@ -26,7 +26,7 @@ def write_report(text: str) -> str:
 
 with waypost.Store() as store, WaypostSaver(store, workspace="desk") as saver:
     ledger = WaypostMiddleware(effects={"refund": "idempotent", "write_report": "workspace"})
-    agent = create_agent("openai:gpt-5", [refund, write_report], checkpointer=saver, middleware=[ledger])
+    agent = create_agent("openai:gpt-6.1-sol", [refund, write_report], checkpointer=saver, middleware=[ledger])
     config = {"configurable": {"thread_id": "refund-langgraph"}}
     task = {"messages": ["Refund order 7, then write a report."]}
     state = agent.invoke(None if agent.get_state(config).values else task, config)  # None resumes

@@ -8,7 +8,7 @@ from waypost.integrations.mcp import McpTools
 from waypost.testing import Reply, ScriptedModel
 
 Path("project").mkdir(exist_ok=True)
-model = ScriptedModel(  # or a real one, such as "anthropic:claude-sonnet-4-5"
+model = ScriptedModel(  # or a real one, such as "anthropic:claude-sonnet-5-5"
     lambda prompt: (
         prompt.results[-1]
         if prompt.results

@@ -27,7 +27,7 @@ def write_report(text: str) -> str:
     return "Saved."
 
 
-agent = Agent(name="support", model="gpt-5", tools=[refund, write_report])
+agent = Agent(name="support", model="gpt-6.1-sol", tools=[refund, write_report])
 with waypost.Store() as store:
     session = WaypostSession(store, "refund-openai", workspace="desk")
     effects = {"refund": "idempotent", "write_report": "workspace"}

@@ -24,7 +24,7 @@ def write_report(text: str) -> str:
     return "Saved."
 
 
-agent = Agent("openai:gpt-5", tools=[refund, write_report])
+agent = Agent("openai-responses:gpt-6.1-sol", tools=[refund, write_report])
 with waypost.Store() as store:
     effects = {"refund": "idempotent", "write_report": "workspace"}
     durable = WaypostCapability(store, "refund-pydantic", effects=effects, workspace="desk")

@@ -2,7 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from typing import TYPE_CHECKING, Any
+
+if sys.platform == "win32":
+    raise ImportError(
+        "waypost does not run on Windows: it needs the file locks and signals of Linux or macOS. "
+        "Install it inside WSL (`wsl --install`)."
+    )
 
 from waypost._base.errors import (
     ModelRefused,
