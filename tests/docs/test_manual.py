@@ -12,7 +12,7 @@ from waypost._cli import _COMMANDS
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # The examples on the other pages run below, or with the tests of their subject.
-SELF_CONTAINED = ("README", "agent", "effects", "handover", "runs")
+SELF_CONTAINED = ("README", "agent", "effects", "handover", "replies", "runs")
 EXAMPLES = [
     pytest.param(source, id=f"{page.stem}-{number}")
     for page in PAGES
