@@ -9,11 +9,12 @@ from msgspec.structs import replace
 
 import waypost
 from support.history import call, git, mailer, noise, packs, repository, save, user
+from support.images import SHOWN, run_with_images
 from support.tools import folder_content, reply
 from waypost._base.codec import encode
 from waypost._base.values import same
-from waypost._journal.records import INTERRUPTED, Pending, Progress, Record
-from waypost._storage.blobs import pack_blob
+from waypost._journal.records import INTERRUPTED, Attachment, Pending, Progress, Record, Setup, StoredMedia
+from waypost._storage.blobs import pack_blob, ref_of
 from waypost._upkeep.archive import MAGIC
 from waypost._upkeep.run_import import Outline
 from waypost._workspace.trees import Entry, encode_listing
@@ -308,6 +309,7 @@ def test_a_forged_tree_is_refused(other, tmp_path, tree, cause):
         {"edits": [(0, ["no", "such"], 1)]},
         {"kind": "rewind", "source": "r@9"},
         {"blobs": (b"",)},
+        {"progress": Progress(cost=float("nan"))},
     ],
 )
 def test_a_forged_record_is_refused(other, tmp_path, changes):
@@ -316,6 +318,57 @@ def test_a_forged_record_is_refused(other, tmp_path, changes):
     with pytest.raises(waypost.UsageError, match="checkpoint"):
         other.import_run(file)
     assert is_empty(other)
+
+
+def with_image(ref, *, message=0, path=("content", 0, "data"), times=1):
+    media = (StoredMedia(message, list(path), "", "image/png", ref),) * times
+    content = [{"type": "image", "data": ""}]
+    return Record(1, "create", 0.0, Progress(), [{"role": "user", "content": content}], "u", blobs=(ref,), media=media)
+
+
+def with_queued_image(ref):
+    progress = Progress(inbox=(("u", "Look."),), inbox_parts=(("Look.", [Attachment(ref, "image/png")]),))
+    return Record(1, "create", 0.0, progress)
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        (lambda ref: with_image(ref, message=1), "invalid checkpoint"),
+        (lambda ref: with_image(ref, message=-1), "its images"),
+        (lambda ref: with_image(ref, path=()), "its images"),
+        (lambda ref: with_image(ref, path=("role",)), "its images"),
+        (lambda ref: with_image(ref, path=("role", 0)), "its images"),
+        (lambda ref: with_image(ref, path=("content", 5, "data")), "invalid checkpoint"),
+        (lambda ref: with_image(ref, times=5000), "over 1 GB of images"),
+        (lambda ref: replace(with_image(ref), blobs=()), "its images"),
+        (lambda ref: with_image(bytes(33)), "lacks content"),
+        (with_queued_image, "its inbox"),
+        (lambda ref: replace(with_image(ref), setup=Setup(versions={"format": "3"})), "has format 3"),
+    ],
+)
+def test_a_forged_image_is_refused(other, tmp_path, record, cause):
+    forgery = Forgery()
+    file = forgery.write(tmp_path / "forged", record(forgery.blob(bytes(250_000))))
+    with pytest.raises(waypost.UsageError, match=cause):
+        other.import_run(file)
+    assert is_empty(other)
+    assert other._storage.db.format() == 1
+
+
+def test_a_file_cannot_name_an_image_of_another_run(other, tmp_path):
+    run_with_images(other, "private")
+    for record in (with_image(ref_of(SHOWN)), replace(with_queued_image(ref_of(SHOWN)), blobs=(ref_of(SHOWN),))):
+        with pytest.raises(waypost.UsageError, match="lacks content"):
+            other.import_run(Forgery().write(tmp_path / "forged", record))
+    assert [run.id for run in other.runs()] == ["private"]
+
+
+def test_an_image_raises_the_format_whatever_the_file_says(other, tmp_path):
+    forgery = Forgery()
+    other.import_run(forgery.write(tmp_path / "forged", with_image(forgery.blob(b"abc"))))
+    assert other.read("r").messages[0]["content"][0]["data"] == "YWJj"
+    assert other._storage.db.format() == 2
 
 
 def test_a_forged_interruption_does_not_get_past_approval(other, tmp_path):

@@ -178,7 +178,8 @@ class SQLite:
 
 
 def _migrations_done(connection: apsw.Connection) -> int:
-    if not connection.table_exists("main", "migrations"):
+    # By a query: `table_exists` answers from the connection's cache, which misses another process's migration.
+    if not connection.execute("SELECT count(*) FROM sqlite_schema WHERE name = 'migrations'").get:
         return 0
     return int(connection.execute("SELECT count(*) FROM migrations").get)
 

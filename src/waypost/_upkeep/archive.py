@@ -176,7 +176,7 @@ class Reader:
             return sanitizer.tree(tree)
 
         try:
-            arrivals = _arrivals(journals, disarmed)
+            arrivals = _arrivals(journals, disarmed, contents.size)
         except (*MALFORMED, msgspec.MsgspecError, zstandard.ZstdError):
             raise Refused("has a journal that cannot be read") from None
         for arrival in arrivals:
@@ -226,14 +226,16 @@ class Reader:
         return max(size, len(data))
 
 
-def _arrivals(sections: list[tuple[bytes, bytes]], disarmed: Callable[[bytes], bytes]) -> list[Arrival]:
+def _arrivals(
+    sections: list[tuple[bytes, bytes]], disarmed: Callable[[bytes], bytes], size_of: Callable[[bytes], int]
+) -> list[Arrival]:
     arrivals: list[Arrival] = []
     read_outline = Decoder(Outline)
     read_records = Decoder(list[Record])
     count = 0
     for letter, data in sections:
         if letter == b"J":
-            arrivals.append(Arrival(read_outline(data), arrivals, disarmed))
+            arrivals.append(Arrival(read_outline(data), arrivals, disarmed, size_of))
         else:
             for record in read_records(zstandard.ZstdDecompressor().decompress(data)):
                 arrivals[-1].add(record)

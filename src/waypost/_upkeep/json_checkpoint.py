@@ -20,6 +20,7 @@ from waypost._base.errors import UsageError, warn
 from waypost._base.secrets import Secrets
 from waypost._base.values import freeze
 from waypost._dialects import DIALECTS, answered, dialect_of, is_from_model, text_of
+from waypost._dialects.media import Media, Part
 from waypost._effects.ledger import Known, Ledger, learn
 from waypost._journal.fold import Fold
 from waypost._journal.reader import Journal
@@ -28,6 +29,7 @@ from waypost._journal.records import (
     TOOL,
     UNSURE,
     USER,
+    Attachment,
     Effect,
     Keyframe,
     Note,
@@ -35,6 +37,7 @@ from waypost._journal.records import (
     Progress,
     Record,
     Setup,
+    StoredPart,
 )
 from waypost._storage.catalog import Point, RunRow
 from waypost._storage.database import FIRST_FORMAT
@@ -93,13 +96,18 @@ class _Document(Struct):
 
 
 def document(journal: Journal, run: RunRow, point: Point, budget_left: dict[str, float], fold: Fold) -> Any:
-    lineage, progress, setup = journal.lineage(point), fold.progress, fold.setup
+    """The checkpoint of `run` at `point`, whose fold is given, as values that `json.dumps` takes."""
+    lineage = journal.lineage(point)
+    progress = fold.progress
+    setup = fold.setup
     own: dict[str, Known] = {}
     decisions = []
     for span in lineage:
         for record in journal.records(span):
             learn(own, span.run, [record])
-            for note in () if record.kind == "handover" else record.notes:
+            if record.kind == "handover":  # it repeats earlier notes
+                continue
+            for note in record.notes:
                 if note.kind == "decision":
                     decisions.append({"decision": note.text, **note.detail})
     marks = journal.catalog.family_marks(run)
@@ -112,7 +120,8 @@ def document(journal: Journal, run: RunRow, point: Point, budget_left: dict[str,
         "history_hash": _hash(fold.messages),
         "origins": "".join(fold.origins),
         "setup": asdict(replace(setup, options=options, versions=versions)),
-        "progress": asdict(replace(progress, tree=None, restoring=None, inbox_parts=())) | {"pending": pending},
+        "progress": asdict(replace(progress, tree=None, restoring=None, inbox_parts=_inline_inbox(journal, fold)))
+        | {"pending": pending},
         "notes": [[note.kind, note.text, note.detail] for note in fold.notes],
         "carried": fold.carried,
         "told": sorted(fold.told),
@@ -139,6 +148,21 @@ def document(journal: Journal, run: RunRow, point: Point, budget_left: dict[str,
             "waypost": ours,
         }
     )
+
+
+def _inline_inbox(journal: Journal, fold: Fold) -> tuple[tuple[str, list[StoredPart]], ...]:
+    """The messages that wait with images or PDFs, with those as blocks of the run's dialect."""
+    inline = []
+    for text, stored in fold.progress.inbox_parts:
+        parts: list[Part] = []
+        for part in stored:
+            if isinstance(part, Attachment):
+                parts.append(Media(journal.catalog.blobs.read(part.ref), part.media_type, part.name))
+            else:
+                parts.append(part)
+        message = DIALECTS[str(fold.setup.dialect)].user_message(parts)
+        inline.append((text, message["content"]))
+    return tuple(inline)
 
 
 def _without_files(pending: Pending, progress: Progress) -> str:
@@ -205,6 +229,7 @@ def from_json(found: dict[str, Any]) -> Any:
 
 
 def is_document(data: Any) -> bool:
+    """Whether decoded JSON is meant as a checkpoint."""
     return type(data) is dict and "conversation_history" in data
 
 
@@ -228,7 +253,9 @@ def _kin(effects: list[_Line]) -> list[Arrival]:
         return []
     arrival = Arrival(Outline(marks=[(line.mark, seq) for seq, line in enumerate(effects, 1) if line.mark]), [])
     for seq, line in enumerate(effects, 1):
-        lines = [Effect(line.key, "begun", line.call, line.tool, args=line.args, unheld=line.unheld)] * line.began
+        lines = []
+        if line.began:
+            lines.append(Effect(line.key, "begun", line.call, line.tool, args=line.args, unheld=line.unheld))
         if line.status != "begun":
             lines.append(Effect(line.key, line.status, line.call, line.tool, result=line.result))
         arrival.add(Record(seq, ERASED, time.time(), effects=lines))
@@ -236,32 +263,29 @@ def _kin(effects: list[_Line]) -> list[Arrival]:
 
 
 def _first_record(given: _Document) -> Record:
-    ours, messages, extra = given.waypost, given.conversation_history, dict(given.agent_state or {})
-    decisions, used, left = (extra.pop(name, None) for name in ("decision_log", "context_used", "budget_remaining"))
+    ours = given.waypost
+    messages = given.conversation_history
+    extra = dict(given.agent_state or {})
+    decisions = extra.pop("decision_log", None)
+    used = extra.pop("context_used", None)
+    left = extra.pop("budget_remaining", None)
     state = extra["state"] if extra.keys() == {"state"} and type(extra["state"]) is dict else extra
     setup = _struct(Setup, ours.setup)
     progress = _struct(Progress, ours.progress | {"pending": [], "tree": None, "restoring": None})
     progress.pending = tuple(_struct(Pending, pending) for pending in ours.progress.get("pending", []))
-    origins, notes = ours.origins, ours.notes
+    origins = ours.origins
+    notes = ours.notes
     if ours.history_hash != _hash(messages):
-        origins = "".join(MODEL if is_from_model(m) else TOOL if answered(m) else USER for m in messages)
+        origins = "".join(map(_origin_of, messages))
         progress = _progress_of(messages, origins, progress)
-    if not ours.history_hash:
-        goal = next((text_of(message) for message in messages if message.get("role") == "user"), None)
-        dialect = next((d for m in messages if is_from_model(m) and (d := dialect_of(m))), None)
-        setup = Setup(goal=goal or None, dialect=dialect, versions={"format": str(FIRST_FORMAT)})
+    if not ours.history_hash:  # another program wrote it
         notes = [_decision(entry) for entry in msgspec.convert(decisions or [], list)]
         progress.turn = origins.count(MODEL) if given.turn is None else given.turn
         if type(used) is int and used > 0:
-            progress.context_tokens, progress.measured = used, len(messages)
-        if type(left) is dict:  # a bare number does not say what it counts
-            budget = msgspec.convert(left, _Left, strict=False)
-            setup.turn_budget = None if budget.turns is None else progress.turn + budget.turns
-            setup.token_budget = budget.tokens
-        for number, message in enumerate(messages, 1):
-            if message.get("role") not in _ROLES and "type" not in message:
-                warn(f"Message {number} has the role {message.get('role')!r:.40}, which no provider knows. It is kept.")
-                break
+            progress.context_tokens = used
+            progress.measured = len(messages)
+        setup = _setup_of(messages, progress.turn, left)
+        _warn_of_odd_role(messages)
     if setup.dialect not in (None, *DIALECTS):
         raise ValueError(f"there is no dialect {setup.dialect!r}")
     return Record(
@@ -277,6 +301,31 @@ def _first_record(given: _Document) -> Record:
         trace=os.urandom(16).hex(),
         keyframe=Keyframe(state, ours.told, ours.accounted, ours.carried),
     )
+
+
+def _origin_of(message: Any) -> str:
+    if is_from_model(message):
+        return MODEL
+    return TOOL if answered(message) else USER
+
+
+def _setup_of(messages: list[Any], turn: int, budget_left: Any) -> Setup:
+    """The settings that another program's checkpoint implies."""
+    goal = next((text_of(message) for message in messages if message.get("role") == "user"), None)
+    dialects = (dialect_of(message) for message in messages if is_from_model(message))
+    setup = Setup(goal=goal or None, dialect=next(filter(None, dialects), None), versions={"format": str(FIRST_FORMAT)})
+    if type(budget_left) is dict:  # a bare number does not say what it counts
+        budget = msgspec.convert(budget_left, _Left, strict=False)
+        setup.turn_budget = None if budget.turns is None else turn + budget.turns
+        setup.token_budget = budget.tokens
+    return setup
+
+
+def _warn_of_odd_role(messages: list[Any]) -> None:
+    for number, message in enumerate(messages, 1):
+        if message.get("role") not in _ROLES and "type" not in message:
+            warn(f"Message {number} has the role {message.get('role')!r:.40}, which no provider knows. It is kept.")
+            return
 
 
 def _struct(kind: type[Any], fields: dict[str, Any]) -> Any:
@@ -306,12 +355,18 @@ def _progress_of(messages: list[Any], origins: str, earlier: Progress) -> Progre
     fold = Fold()
     fold.add(messages, origins)
     reply = os.urandom(4).hex() if start >= 0 else ""
-    progress = fold.progress = replace(earlier, reply=reply, reply_at=max(start, 0), measured=0, context_tokens=0)
+    progress = replace(earlier, reply=reply, reply_at=max(start, 0), measured=0, context_tokens=0)
+    fold.progress = progress
     reason = "it was open in the imported checkpoint"
     progress.pending = tuple(
         Pending(call.id, call.tool, UNSURE, os.urandom(16).hex(), began=time.time(), reason=reason)
         for call in fold.open_calls()
     )
-    progress.resume_at = "calls" if progress.pending else "model" if fold.model_is_next() or not messages else "end"
+    if progress.pending:
+        progress.resume_at = "calls"
+    elif fold.model_is_next() or not messages:
+        progress.resume_at = "model"
+    else:
+        progress.resume_at = "end"
     progress.status = "done" if progress.resume_at == "end" else "active"
     return progress

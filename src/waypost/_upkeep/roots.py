@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from waypost._base.errors import StoreDamaged
 from waypost._journal.reader import Journal, Span
-from waypost._journal.records import Record, roots
+from waypost._journal.records import Attachment, Record, roots
 from waypost._storage import Storage
 from waypost._storage.blobs import BlobReader
 from waypost._storage.catalog import Point
@@ -30,6 +30,13 @@ def trees_of(journal: Journal, run: int, record: Record) -> list[bytes]:
         run = parent.run
         record = journal.record(parent)
     return roots(record)[0]
+
+
+def attached(record: Record) -> list[bytes]:
+    """The refs of the images and PDFs that wait in the checkpoint's inbox."""
+    if record.progress is None:
+        return []
+    return [part.ref for _, parts in record.progress.inbox_parts for part in parts if isinstance(part, Attachment)]
 
 
 def named_by(journal: Journal, span: Span) -> Iterator[tuple[bytes, bool]]:

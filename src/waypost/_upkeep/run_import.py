@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -23,12 +24,14 @@ from waypost._storage.blobs import HASH_BYTES, Batch, Swept
 from waypost._storage.catalog import SEQS, Point, Row
 from waypost._storage.database import FIRST_FORMAT, FORMAT, RUN_FORMATS
 from waypost._upkeep.deleting import ERASED
+from waypost._upkeep.roots import attached
 
 # What names files to load, folders to write, or rights, on the machine that recorded it.
 LOCAL_OPTIONS = (COMMAND, EPISODE)
 _STATUSES = ("active", "waiting", "paused", "failed", "done")
 _LINES = ("begun", "again", "done", "failed", "denied", "unknown")
 _LATEST_TIME = 1e11
+_MOST_MEDIA_BYTES = 1 << 30
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
 
 
@@ -37,7 +40,7 @@ class Refused(Exception):
 
 
 class Outline(Struct, array_like=True):
-    """What a journal has beside its records. A parent is a place in the parcel's list of runs, and a SEQ."""
+    """What a journal has beside its records. A parent is a place in the file's list of runs, and a SEQ."""
 
     is_main: bool = False  # the others are its kin, and arrive as deleted runs
     parents: dict[int, tuple[int, int]] = {}
@@ -51,15 +54,38 @@ class Stand(NamedTuple):
     turn: int
     status: str
     tree: bytes | None
+    cost: float | None
+    media_bytes: int  # of the stored images and PDFs that a fold of its context reads
+
+
+_ERASED_STAND = Stand(0, "", None, None, 0)
+
+
+def _no_content(ref: bytes) -> int:
+    raise Refused("lacks content that its checkpoints name")
 
 
 class Arrival:
-    """One journal, checked and packed record by record. `disarm` gives the tree to keep for one that it names."""
+    """One journal, checked and packed record by record.
 
-    def __init__(self, outline: Outline, earlier: list[Arrival], disarm: Callable[[bytes], bytes] = bytes) -> None:
+    Args:
+        outline: What the file says of the journal, beside its records.
+        earlier: The file's journals before this one.
+        disarm: Gives the tree to keep for one that a record names.
+        size_of: Gives the size of a content of the file, and refuses a ref that the file lacks.
+    """
+
+    def __init__(
+        self,
+        outline: Outline,
+        earlier: list[Arrival],
+        disarm: Callable[[bytes], bytes] = bytes,
+        size_of: Callable[[bytes], int] = _no_content,
+    ) -> None:
         self.outline = outline
         self._earlier = [*earlier, self]
         self._disarm = disarm
+        self._size_of = size_of
         self.rows: list[Row] = []
         self.format = FIRST_FORMAT  # the newest that any record has
         self.anchors: dict[int, tuple[int, int] | None] = {}
@@ -73,8 +99,10 @@ class Arrival:
     def add(self, record: Record) -> None:
         """Check and pack the journal's next record. Raises `Refused`."""
         seq = len(self.rows) + 1
+        self.blobs.update(record.blobs)
         try:
             _check(record, seq)
+            self._check_media(record)
             self.format = max(self.format, _format_of(record))
             stand = None if record.kind == ERASED else self._link(record)
         except (*MALFORMED, UsageError) as error:
@@ -85,15 +113,27 @@ class Arrival:
             self.trees.update(filter(None, [stand.tree, *roots(record)[0]]))
         if record.label:
             self.marks.append((f"label:{record.label}", seq))
-        self.blobs.update(record.blobs)
         self.stands.append(stand)
         frame, crc, body = self._writer.pack(_disarmed(record, self._disarm), new_frame=seq in self.anchors)
-        turn, status, _ = stand or (0, "", None)
-        self.rows.append((frame, crc, record.time, turn, status, body, None))
+        listed = stand or _ERASED_STAND
+        self.rows.append((frame, crc, record.time, listed.turn, listed.status, body, listed.cost))
+
+    def _check_media(self, record: Record) -> None:
+        """Only what `blobs` lists has to be in the file. Any other ref could name content of another run here."""
+        listed = set(record.blobs)
+        for media in record.media:
+            _require(media.ref in listed and media.message >= 0, "its images")
+            place = record.messages[media.message]
+            for step in media.path:
+                _require(type(place) in (dict, list), "its images")
+                place = place[step]
+            _require(place == "", "its images")
+        for ref in attached(record):  # the checkpoint that first had the message lists it
+            _require(any(ref in arrival.blobs for arrival in self._earlier), "its inbox")
 
     def _link(self, record: Record) -> Stand:
         seq = record.seq
-        parent = self.outline.parents.get(record.seq)
+        parent = self.outline.parents.get(seq)
         before = self.stands[-1] if self.stands else None
         _require((parent is not None) == (record.kind in ("fork", "rewind") and bool(record.source)), "its parent")
         if parent:
@@ -103,12 +143,24 @@ class Arrival:
             self.anchors[seq] = parent
         _require(before is not None or self.anchors.get(seq, ()) is None, "the checkpoint before it")
         _require(seq == 1 or record.kind not in ("create", "fork"), "its kind")
-        if record.progress:
+        media_bytes = self._media_bytes(record, before)
+        if progress := record.progress:
             _require(record.kind != "fork", "its kind")
-            return Stand(record.progress.turn, record.progress.status, record.progress.tree)
+            return Stand(progress.turn, progress.status, progress.tree, progress.known_cost, media_bytes)
         _require(record.kind == "fork" and parent is not None, "its kind")
         assert before
-        return before._replace(status=branched(Progress(before.status)).status)
+        return before._replace(status=branched(Progress(before.status)).status, media_bytes=media_bytes)
+
+    def _media_bytes(self, record: Record, before: Stand | None) -> int:
+        """A small file can name one image many times over, and a fold would hold every copy."""
+        total = sum(self._size_of(media.ref) for media in record.media)
+        starts_afresh = self.anchors.get(record.seq, ()) is None
+        if before and not starts_afresh:
+            total += before.media_bytes
+        waiting = sum(map(self._size_of, attached(record)))
+        if total + waiting > _MOST_MEDIA_BYTES:
+            raise Refused(f"has a context with over {_MOST_MEDIA_BYTES >> 30} GB of images and PDFs")
+        return total
 
 
 def _require(condition: bool, what: str) -> None:
@@ -128,14 +180,16 @@ def _check(record: Record, seq: int) -> None:
     if progress := record.progress:
         _require(progress.status in _STATUSES and 0 <= progress.turn < 1 << 31 and progress.reply_at >= 0, "its status")
         _require(all(origin in ORIGINS for origin, _ in progress.inbox), "its inbox")
+        _require(0 <= progress.cost < math.inf, "its cost")
 
 
 def _format_of(record: Record) -> int:
-    if record.setup is None:
-        return FIRST_FORMAT
-    written = record.setup.versions.get("format", str(FIRST_FORMAT))
+    versions = record.setup.versions if record.setup else {}
+    written = versions.get("format", str(FIRST_FORMAT))
     if written not in RUN_FORMATS:
         raise Refused(f"has format {written:.20}, and this waypost reads up to {FORMAT}")
+    if record.media or attached(record):  # whatever it says of itself
+        return FORMAT
     return int(written)
 
 
@@ -178,6 +232,7 @@ def install(storage: Storage, id: str, arrivals: list[Arrival], batch: Batch) ->
             run = storage.catalog.add_run(name, family, "")
             numbers.append(run.number)
             _insert(storage, arrival, numbers)
+        batch.publish()  # before the fold, which reads the images
         main = numbers[arrivals.index(mains[0])]
         try:
             fold = Journal(storage.catalog).fold(Point(main, len(mains[0].rows)))
@@ -188,7 +243,6 @@ def install(storage: Storage, id: str, arrivals: list[Arrival], batch: Batch) ->
             raise Refused("has checkpoints that do not follow from one another") from None
         title = sendable((fold.setup.goal or "")[:200]).replace("\0", " ")
         storage.catalog.set_title(main, title)
-        batch.publish()
 
     batch.flush()
     faults.reach("import.before")

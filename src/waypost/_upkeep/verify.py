@@ -18,7 +18,7 @@ from waypost._storage.catalog import SEQS, Point, StoredRun
 from waypost._storage.maintenance import RawRow
 from waypost._upkeep import lock
 from waypost._upkeep.deleting import ERASED
-from waypost._upkeep.roots import added_roots, frames_of, trees_of
+from waypost._upkeep.roots import added_roots, attached, frames_of, trees_of
 from waypost._workspace import trees
 
 
@@ -167,6 +167,8 @@ class _Check:
         if record.kind == ERASED:
             return self._outputs_problem(record)
         walk.broken_by = self._link_problem(number, record, walk.anchors, walk.broken_by)
+        if not walk.broken_by:  # a fold reads its images, so the rest of the context is lost with one
+            walk.broken_by = self._media_problem([media.ref for media in record.media])
         if walk.broken_by:
             # `gc` may be erasing a deleted run. If a fork needs this part of it, that is reported for the fork.
             return walk.broken_by if walk.run.id else ""
@@ -174,7 +176,11 @@ class _Check:
         if row is None:
             self._unreadable.add(Point(number, record.seq))
             return f"the record of checkpoint {record.seq} fails its checksum"
-        problem = self._row_problem(record, row, walk.marks) or self._outputs_problem(record)
+        problem = (
+            self._row_problem(record, row, walk.marks)
+            or self._media_problem(attached(record))
+            or self._outputs_problem(record)
+        )
         if problem or record.seq in walk.dropped:
             return problem
         problem = self._files_problem(number, record)
@@ -217,6 +223,10 @@ class _Check:
         if record.label and (f"label:{record.label}", record.seq) not in marks:
             return f"the label {record.label!r} is missing from the index"
         return ""
+
+    def _media_problem(self, refs: list[bytes]) -> str:
+        lost = next((ref for ref in refs if self._size(ref) is None), None)
+        return f"the image or PDF output:{lost.hex()} is damaged or missing" if lost else ""
 
     def _outputs_problem(self, record: Record) -> str:
         lost = next((ref for ref in record.blobs if self._size(ref) is None), None)
