@@ -17,7 +17,7 @@ from waypost._journal.records import INTERRUPTED, Attachment, Pending, Progress,
 from waypost._storage.blobs import pack_blob, ref_of
 from waypost._upkeep.archive import MAGIC
 from waypost._upkeep.run_import import Outline
-from waypost._workspace.trees import Entry, encode_listing
+from waypost._workspace.trees import TreeEntry, encode_listing
 
 ODD = {"bytes": b"\0\xff", 1: "int key", "nan": float("inf"), "big": 7**6000, "text": "\ud83d\ude00", "$waypost": 1.0}
 
@@ -274,18 +274,21 @@ class Forgery:
 def bomb(forgery, names=b"ab", levels=60):
     tree = forgery.folder()
     for _ in range(levels):
-        tree = forgery.folder(*(Entry(bytes([name]), "d", 0o755, 0, tree) for name in names))
+        tree = forgery.folder(*(TreeEntry(bytes([name]), "d", 0o755, 0, tree) for name in names))
     return tree
 
 
 @pytest.mark.parametrize(
     ("tree", "cause"),
     [
-        (lambda f: f.folder(Entry(b"..", "d", 0o755, 0, f.folder())), "invalid path"),
-        (lambda f: f.folder(Entry(b"../x", "f", 0o644, 1, f.blob(b"x"))), "invalid path"),
-        (lambda f: f.folder(Entry(b"x", "l", ref=b".."), Entry(b"x", "d", 0o755, 0, f.folder())), "invalid path"),
-        (lambda f: f.folder(Entry(b"x", "f", 0o644, 1, bytes(33))), "lacks content"),
-        (lambda f: f.folder(Entry(b"x", "f", 0o644, 1, f.blob(b"long"))), "stated size"),
+        (lambda f: f.folder(TreeEntry(b"..", "d", 0o755, 0, f.folder())), "invalid path"),
+        (lambda f: f.folder(TreeEntry(b"../x", "f", 0o644, 1, f.blob(b"x"))), "invalid path"),
+        (
+            lambda f: f.folder(TreeEntry(b"x", "l", ref=b".."), TreeEntry(b"x", "d", 0o755, 0, f.folder())),
+            "invalid path",
+        ),
+        (lambda f: f.folder(TreeEntry(b"x", "f", 0o644, 1, bytes(33))), "lacks content"),
+        (lambda f: f.folder(TreeEntry(b"x", "f", 0o644, 1, f.blob(b"long"))), "stated size"),
         (bomb, "paths"),
         (lambda f: bomb(f, b"a", 2000), "nested"),
     ],

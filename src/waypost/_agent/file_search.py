@@ -12,7 +12,7 @@ from waypost._agent.file_access import Files
 from waypost._agent.git_ignores import Ignores, ignores_above, ignores_inside
 from waypost._base.errors import ToolFailed
 from waypost._base.secrets import Secrets
-from waypost._base.text import clip, listing
+from waypost._base.text import clip, name_some
 
 _MOST_MATCHES = 200
 _SECONDS = 120
@@ -67,7 +67,7 @@ class Search:
             notes.append(f"(only the first {_LONGEST_REGEX_LINE} characters of longer lines were searched)")
         # Beside matches in the project's own files, the ignored ones are seldom missed.
         if self._skipped and not (rows and self._text):
-            notes.append(f"(left out as git-ignored: {listing(self._skipped)}; set include_ignored to search them)")
+            notes.append(f"(left out as git-ignored: {name_some(self._skipped)}; set include_ignored to search them)")
         return "\n".join([*(rows or ["No matches."]), *notes])
 
     def _rows(self, path: str) -> Iterator[str]:

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from waypost._base.errors import UsageError, warn
-from waypost._base.text import listing, read_typed
+from waypost._base.text import name_some, read_typed
 
 PROVIDER_KEYS = (
     "ANTHROPIC_API_KEY",
@@ -53,7 +53,7 @@ def registered(source: SecretSource | None) -> dict[str, str]:
         raise UsageError("secrets must be a mapping of names to values, or the path of a .env file.")
     values = read_env_file(source)
     if short := [name for name, value in values.items() if len(value) < SHORTEST]:
-        warn(f"Not treated as secrets, being under {SHORTEST} characters: {listing(short)} in {source}.")
+        warn(f"Not treated as secrets, being under {SHORTEST} characters: {name_some(short)} in {source}.")
     return {name: value for name, value in values.items() if name not in short}
 
 

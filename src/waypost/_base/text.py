@@ -31,7 +31,7 @@ def clip(text: str, limit: int) -> str:
     return line if len(line) <= limit and len(text) <= limit * 4 else line[: limit - 1] + "…"
 
 
-def listing(names: Sequence[str], limit: int = 10) -> str:
+def name_some(names: Sequence[str], limit: int = 10) -> str:
     """The first few names, with odd ones quoted, and a count of the rest."""
     shown = ", ".join(name if name.isprintable() else ascii(name) for name in names[:limit])
     return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from waypost._base.errors import UsageError
-from waypost._base.text import listing
+from waypost._base.text import name_some
 from waypost._cli.app import JsonOption, Reference, StoreOption, app, open_store, say, say_json, split
 from waypost._cli.history import as_text, say_diff
 from waypost._cli.settings import recorded_secrets
@@ -51,7 +51,7 @@ def _say_preview(preview: RewindPreview, *, refused: bool) -> None:
         say(f"  {effect['tool']} {as_text(effect['args'], 200)}" + " (in doubt)" * (effect["status"] != "done"))
     if preview.unsaved:
         outcome = "The rewind needs --force, which saves them first." if refused else "They would be saved first."
-        say(f"\nNo checkpoint holds the changes to {listing(preview.unsaved)}. {outcome}")
+        say(f"\nNo checkpoint holds the changes to {name_some(preview.unsaved)}. {outcome}")
 
 
 @app.command()

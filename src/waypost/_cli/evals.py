@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from waypost._base.errors import RunPaused, WaypostError
-from waypost._base.text import listing
+from waypost._base.text import name_some
 from waypost._cli.app import JsonOption, StoreOption, app, complain, say, say_json, say_table
 from waypost._cli.episodes import EpisodeId, episode_app, episodes_in
 from waypost._cli.fleet import QueueOption, TemporalOption, fleet_of
@@ -35,9 +35,9 @@ def _say_verdict(verdict: EpisodeVerdict, as_json: bool, *, log: bool) -> None:
     score = "" if verdict.score is None else f", score {verdict.score:g}"
     say(f"{verdict.episode}@{verdict.seq}: {verdict.status}{score}. {verdict.reason[:1].upper()}{verdict.reason[1:]}")
     for artifact in verdict.artifacts:
-        say(f"artifact  {artifact.sha256}  {listing([artifact.path])}")
+        say(f"artifact  {artifact.sha256}  {name_some([artifact.path])}")
     for path, reason in verdict.withheld.items():
-        say(f"withheld  {listing([path])} ({reason})")
+        say(f"withheld  {name_some([path])} ({reason})")
 
 
 @episode_app.command()

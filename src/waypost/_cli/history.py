@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from waypost._base.errors import StoreDamaged
-from waypost._base.text import clip, listing
+from waypost._base.text import clip, name_some
 from waypost._base.values import spell
 from waypost._cli.app import (
     JsonOption,
@@ -57,7 +57,7 @@ def log(id: RunId, store: StoreOption = None, json: JsonOption = False) -> None:
         for checkpoint, (node, split_line) in zip(found, _draw(found), strict=True):
             notes = [f"[{checkpoint.label}]"] if checkpoint.label else []
             notes += [] if checkpoint.restorable else ["(pruned)"]
-            notes += [f"(forked as {listing(checkpoint.forks, 5)})"] if checkpoint.forks else []
+            notes += [f"(forked as {name_some(checkpoint.forks, 5)})"] if checkpoint.forks else []
             what = " ".join([*notes, clip(checkpoint.summary, 100)])
             rows.append(
                 [node, str(checkpoint.seq), str(checkpoint.turn), local_time(checkpoint.time), checkpoint.kind, what]
@@ -153,7 +153,7 @@ def say_diff(found: Diff) -> None:
         say("\nfiles")
         shown = [change for change in found.files if not is_git_data(change.path)]
         for change in shown:
-            say(f"  {_SIGNS[change.change]} {listing([change.path])}{'/' * (change.kind == 'folder')}")
+            say(f"  {_SIGNS[change.change]} {name_some([change.path])}{'/' * (change.kind == 'folder')}")
         if hidden := len(found.files) - len(shown):
             say(f"  ~ {hidden} path(s) under .git")
     if found.refs:

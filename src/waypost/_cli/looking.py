@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
-from waypost._base.text import clip, listing
+from waypost._base.text import clip, name_some
 from waypost._cli.app import (
     JsonOption,
     Reference,
@@ -88,7 +88,7 @@ def show(
         "framework": view._recorded.get(FRAMEWORK),
         "owner": facts["owner"],
         "workspace": view.workspace,
-        "left out": listing([f"{path} ({why})" for path, why in left_out.items()]),
+        "left out": name_some([f"{path} ({why})" for path, why in left_out.items()]),
         "state": view.state and clip(jsonlib.dumps(jsonable(view.state), ensure_ascii=False), 400),
         "answer": view.answer,
         "undelivered": "\n".join(facts["undelivered"]),

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from waypost._base.errors import StoreDamaged, UsageError
-from waypost._base.text import listing
+from waypost._base.text import name_some
 from waypost._cli.app import (
     JsonOption,
     RunId,
@@ -40,7 +40,7 @@ def spell_bytes(count: float) -> str:
 
 def _ranges(seqs: list[int]) -> str:
     groups = ([seq for _, seq in group] for _, group in groupby(enumerate(seqs), lambda pair: pair[1] - pair[0]))
-    return listing([str(group[0]) if len(group) == 1 else f"{group[0]}-{group[-1]}" for group in groups])
+    return name_some([str(group[0]) if len(group) == 1 else f"{group[0]}-{group[-1]}" for group in groups])
 
 
 @app.command()

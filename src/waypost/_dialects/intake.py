@@ -7,7 +7,7 @@ import os
 from typing import Any
 
 from waypost._base.errors import UsageError
-from waypost._base.text import listing
+from waypost._base.text import name_some
 from waypost._dialects.base import DIALECTS
 from waypost._dialects.blocks import Json, as_dict, kind_of
 from waypost._dialects.media import Media, Part, check_sendable, from_base64
@@ -73,11 +73,11 @@ def _why_not_a_message(message: Json) -> str:
             return ""
         if kind_of(message):
             return f"its type is {message['type']!r:.60}"
-        return f"it has no role, and its fields are {listing(list(map(str, message))) or 'none'}"
+        return f"it has no role, and its fields are {name_some(list(map(str, message))) or 'none'}"
     if message["role"] not in _ROLES:
         return f"its role is {message['role']!r:.60}"
     if "parts" in message or "toolCalls" in message:
-        return f"its fields are {listing(list(map(str, message)))}"
+        return f"its fields are {name_some(list(map(str, message)))}"
     if type(message.get("tool_calls") or []) is not list:
         return "its tool_calls are not a list"
     return _why_not_content(message.get("content"))

@@ -107,8 +107,8 @@ class _Build:
         return folder
 
     def _merged(self, under: bytes, over: bytes) -> bytes:
-        entries = {entry.name: entry for entry in trees.listing(self.batch, under)}
-        for entry in trees.listing(self.batch, over):
+        entries = {entry.name: entry for entry in trees.entries_of(self.batch, under)}
+        for entry in trees.entries_of(self.batch, over):
             if entry.kind == trees.FOLDER:
                 entry = replace(entry, ref=self._merged(trees.inside(entries.get(entry.name)), entry.ref))
             entries[entry.name] = entry

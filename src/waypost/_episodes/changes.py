@@ -106,7 +106,7 @@ def review_persisted(
 
 
 def with_workspace(batch: Batch, whole: bytes, workspace: bytes) -> bytes:
-    entries = trees.listing(batch, whole)
+    entries = trees.entries_of(batch, whole)
     return batch.put(
         trees.encode_listing([replace(e, ref=workspace) if e.name == b"workspace" else e for e in entries])
     )
@@ -217,8 +217,8 @@ def _revert(batch: Batch, first: bytes, last: bytes, paths: Collection[str]) -> 
     """`last`, with each path as it is in `first`. Done on trees, where no link of the agent's can lead astray."""
     if not paths:
         return last
-    olds = {entry.name: entry for entry in trees.listing(batch, first)}
-    entries = {entry.name: entry for entry in trees.listing(batch, last)}
+    olds = {entry.name: entry for entry in trees.entries_of(batch, first)}
+    entries = {entry.name: entry for entry in trees.entries_of(batch, last)}
     below = defaultdict[bytes, set[str]](set)
     for path in paths:
         head, _, rest = path.partition("/")

@@ -9,7 +9,7 @@ from pathlib import Path
 from msgspec import Struct, msgpack
 
 from waypost._base.errors import WaypostError
-from waypost._base.text import listing
+from waypost._base.text import name_some
 from waypost._storage.blobs import Batch
 from waypost._workspace import trees
 from waypost._workspace.restore import restore
@@ -29,7 +29,7 @@ def pack(folder: Path, batch: Batch, needles: Sequence[bytes], store: Path, what
     scan.run(node, None)
     lost = [f"{os.fsdecode(p)} ({why.decode()})" for p, why in scan.left_out.items() if why not in (IGNORED, SPECIAL)]
     if lost:
-        raise WaypostError(f"Cannot store these paths of {what}: {listing(sorted(lost))}. Remove or correct them.")
+        raise WaypostError(f"Cannot store these paths of {what}: {name_some(sorted(lost))}. Remove or correct them.")
     times = [os.lstat(root + b"/" + path).st_mtime_ns for path in paths(batch, node.ref)]
     return Packed(node.ref, batch.put(msgpack.encode(times)))
 

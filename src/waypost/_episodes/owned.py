@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from waypost._base import faults
 from waypost._base.errors import RunPaused, RunWaiting, UsageError, WaypostError, warn
 from waypost._base.machine import host_name
-from waypost._base.text import clip, listing
+from waypost._base.text import clip, name_some
 from waypost._effects.ledger import Ledger
 from waypost._episodes import folders
 from waypost._episodes.baseline import StoredBaseline, bare_spec, store_covers, unpacked
@@ -258,10 +258,10 @@ class OwnedEpisode:
         if "/" in recipe.persist:
             kept = "everything but /tmp and /dev/shm"
         else:
-            kept = listing([recipe.workdir, *recipe.persist])
+            kept = name_some([recipe.workdir, *recipe.persist])
         text = f"The sandbox was restarted. All processes are gone, and so are changes to unsaved paths. Saved: {kept}."
         if recipe.services:
-            text += f" These services are running again: {listing([service.name for service in recipe.services])}."
+            text += f" These services are running again: {name_some([service.name for service in recipe.services])}."
         progress.background = ()
         if not any(text in waiting for _, waiting in progress.inbox):
             self.session.notify(text)
@@ -299,7 +299,7 @@ class OwnedEpisode:
         tree = session.fold.progress.tree
         if tree and self.folder == self.made.path:
             if names := self._left_out(tree):
-                warn(f"Kept {self.folder}, since no checkpoint holds these of its paths: {listing(names)}.")
+                warn(f"Kept {self.folder}, since no checkpoint holds these of its paths: {name_some(names)}.")
             else:
                 self.drop_files()
         return seq

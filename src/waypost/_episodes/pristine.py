@@ -86,7 +86,7 @@ class Pristine:
 
     def _weed(self, batch: Batch, prefix: bytes, tree: bytes) -> bytes:
         """Remove all that is new or touched, and return the tree of what is left."""
-        wanted = {entry.name: entry for entry in trees.listing(batch, tree)}
+        wanted = {entry.name: entry for entry in trees.entries_of(batch, tree)}
         kept = []
         for name in sorted(os.listdir(self._root + b"/" + prefix)):
             path = prefix + name

@@ -19,7 +19,7 @@ from msgspec.structs import replace
 
 from waypost._base import faults
 from waypost._base.errors import WaypostError
-from waypost._base.text import clip, listing, sendable
+from waypost._base.text import clip, name_some, sendable
 from waypost._episodes import changes, folders
 from waypost._episodes.changes import Review
 from waypost._episodes.made_folder import workspace_in
@@ -100,9 +100,9 @@ def judge(
     faults.reach("verifier.returned")
     passed = outcome.code == 0 and not review.violations
     if review.violations:
-        outcome = outcome._replace(reason=f"changed what it may not: {listing(review.violations)}", score=0.0)
+        outcome = outcome._replace(reason=f"changed what it may not: {name_some(review.violations)}", score=0.0)
     elif review.reverted and not passed:
-        unseen = f"judged without its changes to {listing(review.reverted)}, which `may_change` does not name"
+        unseen = f"judged without its changes to {name_some(review.reverted)}, which `may_change` does not name"
         outcome = outcome._replace(reason=f"{outcome.reason} ({unseen})")
     artifacts, refs, withheld = _artifacts(session.batch, last, contract.artifacts)
     status: Literal["passed", "failed", "unverified"] = "passed" if passed else "failed"

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from waypost._base import faults
 from waypost._base.errors import RunNotFound, UsageError, WaypostError, warn
 from waypost._base.secrets import Secrets
-from waypost._base.text import listing
+from waypost._base.text import name_some
 from waypost._effects.ledger import Known, Ledger, learn
 from waypost._journal.fold import branched
 from waypost._journal.frames import FrameWriter
@@ -76,7 +76,7 @@ def rewind(session: Session, to: int | str, *, force: bool, only: Only) -> int:
     unsaved = trees.changed_names(session.batch, now.tree, present)
     if unsaved and not force and only != "conversation":
         raise UnsavedChanges(
-            f"The workspace has changes that no checkpoint holds: {listing(unsaved)}. "
+            f"The workspace has changes that no checkpoint holds: {name_some(unsaved)}. "
             "Rewind with force (--force) to checkpoint them first."
         )
     if only == "files":
@@ -89,7 +89,7 @@ def rewind(session: Session, to: int | str, *, force: bool, only: Only) -> int:
         check_blobs(session.batch, present, wanted)
     now.tree = present
     if unsaved or session.has_staged():
-        session.commit("found", files=False, reason=f"saved before a rewind: {listing(unsaved) or 'staged work'}")
+        session.commit("found", files=False, reason=f"saved before a rewind: {name_some(unsaved) or 'staged work'}")
     if wanted and not differing:
         wanted = present  # they may still differ in what they left out
     if only == "files":
@@ -97,7 +97,7 @@ def rewind(session: Session, to: int | str, *, force: bool, only: Only) -> int:
         if differing:
             session.notify(
                 f"The files were put back to turn {target.progress.turn}, but this conversation was not. "
-                f"These no longer are as described above: {listing(differing, 40)}."
+                f"These no longer are as described above: {name_some(differing, 40)}."
             )
     else:
         progress = target.progress = replace(branched(target.progress), background=now.background)
@@ -114,11 +114,11 @@ def rewind(session: Session, to: int | str, *, force: bool, only: Only) -> int:
         staged.source = name
         progress.tree = present if only == "conversation" or not wanted else wanted
         if present and not wanted and (later := trees.changed_names(session.batch, None, present)):
-            session.notify(f"This conversation was rewound to before it had files. These stay: {listing(later, 40)}.")
+            session.notify(f"This conversation was rewound to before it had files. These stay: {name_some(later, 40)}.")
         if only == "conversation" and differing:
             session.notify(
                 "This conversation was rewound, but the files were not. "
-                f"These hold later work that you have not seen: {listing(differing, 40)}."
+                f"These hold later work that you have not seen: {name_some(differing, 40)}."
             )
     if present and wanted and differing and only != "conversation":
         progress.restoring = (present, wanted)

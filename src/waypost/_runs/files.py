@@ -11,7 +11,7 @@ from waypost._base import faults
 from waypost._base.errors import UsageError, WaypostError, warn
 from waypost._base.machine import boot_id, folder_identity
 from waypost._base.secrets import Secrets
-from waypost._base.text import listing
+from waypost._base.text import name_some
 from waypost._journal.fold import Fold
 from waypost._journal.records import INTERRUPTED, RUNNING, UNSURE, Folder, Pending
 from waypost._runs import sandboxed
@@ -94,15 +94,15 @@ def attach(session: Session, *, adopt: bool = True) -> None:
     elif (
         changed
         and not session.tended
-        and all(entry.kind == trees.LEFT_OUT for entry in trees.listing(session.batch, found))
+        and all(entry.kind == trees.LEFT_OUT for entry in trees.entries_of(session.batch, found))
     ):
         head = head if was else for_first_folder(session, head)
         found, changed = put_back(session, found, head, "the folder was empty", empty=True), []
         _warn_of_left_out(session, head)
     elif changed and choice == "restore":
         head = head if was else for_first_folder(session, head)
-        found = put_back(session, found, head, f"replaced as asked: {listing(changed)}")
-        warn(f"Restored {listing(changed)}. The files as found are checkpoint {session.run.id}@{session.seq - 1}.")
+        found = put_back(session, found, head, f"replaced as asked: {name_some(changed)}")
+        warn(f"Restored {name_some(changed)}. The files as found are checkpoint {session.run.id}@{session.seq - 1}.")
         changed = []
     elif changed and here != was:
         if choice is None:
@@ -115,9 +115,11 @@ def attach(session: Session, *, adopt: bool = True) -> None:
         interrupt(session, running, found, disturbed=disturbed or _late_change(session, running, found))
     elif changed and not session.tended:
         progress.tree = found
-        session.notify(f"While the run was stopped, these files were changed by someone else: {listing(changed, 40)}.")
-        session.commit("found", files=False, reason=f"changed between owners: {listing(changed)}")
-        warn(f"Kept the changes made since the last checkpoint: {listing(changed)}.")
+        session.notify(
+            f"While the run was stopped, these files were changed by someone else: {name_some(changed, 40)}."
+        )
+        session.commit("found", files=False, reason=f"changed between owners: {name_some(changed)}")
+        warn(f"Kept the changes made since the last checkpoint: {name_some(changed)}.")
 
 
 def _running(session: Session) -> list[Pending]:
@@ -130,7 +132,7 @@ def _refusal(session: Session, was: Folder | None, here: Folder, changed: list[s
     else:
         why = "This is not the folder that the run last used, and"
     return (
-        f"{why} {here.path} differs from checkpoint {session.run.id}@{session.seq} in {listing(changed)}. "
+        f"{why} {here.path} differs from checkpoint {session.run.id}@{session.seq} in {name_some(changed)}. "
         "Choose with --differences keep or --differences restore, or name an empty folder."
     )
 
@@ -139,7 +141,7 @@ def _warn_of_left_out(session: Session, tree: bytes) -> None:
     entries = trees.walk(session.batch, tree)
     lost = [os.fsdecode(p) for p, e in entries if e.kind == trees.LEFT_OUT and e.ref not in (IGNORED, SPECIAL)]
     if lost:
-        warn(f"Not restored, because snapshots leave them out: {listing(lost)}.")
+        warn(f"Not restored, because snapshots leave them out: {name_some(lost)}.")
 
 
 def _edits_during_restore(session: Session, source: bytes, found: bytes, target: bytes) -> list[str]:
@@ -156,10 +158,10 @@ def _finish_restore(session: Session, source: bytes, found: bytes, target: bytes
     target = trees.sparing(session.batch, source, target)
     if (theirs := _edits_during_restore(session, source, found, target)) and not overrule:
         session.batch.discard()
-        raise WaypostError(f"Someone has changed {listing(theirs)} since.")
+        raise WaypostError(f"Someone has changed {name_some(theirs)} since.")
     tree = put_back(session, found, target, "a restore was half done")
     if theirs:
-        warn(f"Completed a restore over {listing(theirs)}. They are saved in {session.run.id}@{session.seq - 1}.")
+        warn(f"Completed a restore over {name_some(theirs)}. They are saved in {session.run.id}@{session.seq - 1}.")
     return tree
 
 
@@ -208,20 +210,20 @@ def interrupt(
         changed = trees.changed_names(session.batch, call.before, found) if call.before else []
         stage, reason = UNSURE if unsure else INTERRUPTED, why
         if call.effect != "external" and to_undo and disturbed:
-            stage, reason = UNSURE, f"{why} and {disturbed} (not put back: {listing(to_undo)})"
+            stage, reason = UNSURE, f"{why} and {disturbed} (not put back: {name_some(to_undo)})"
         elif call.effect == "external" and found:
-            reason = f"{why} (files changed: {listing(changed, 40) or 'none'})"
+            reason = f"{why} (files changed: {name_some(changed, 40) or 'none'})"
         session.set_pending(call.id, replace(call, stage=stage, reason=session.secrets.hide(reason)))
     names = ", ".join(call.tool for call in calls)
     if found and undo and to_undo and not disturbed:
-        put_back(session, found, undo, f"{names}: {why}; put back {listing(to_undo)}")
+        put_back(session, found, undo, f"{names}: {why}; put back {name_some(to_undo)}")
         warn(
-            f"{names} did not finish, so these paths were put back: {listing(to_undo)}. "
+            f"{names} did not finish, so these paths were put back: {name_some(to_undo)}. "
             f"The files as found are checkpoint {session.run.id}@{session.seq - 1}."
         )
         return
     if changed := trees.changed_names(session.batch, session.fold.progress.tree, found):
-        session.notify(f"These files changed during or after the unfinished call to {names}: {listing(changed, 40)}.")
+        session.notify(f"These files changed during or after the unfinished call to {names}: {name_some(changed, 40)}.")
     session.fold.progress.tree = found
     session.commit("found", files=False, reason=f"{names}: {why}")
 
@@ -265,5 +267,5 @@ def _end_background(session: Session) -> bool:
 
 def report_background_ended(session: Session, when: str) -> None:
     if gone := session.fold.progress.background:
-        session.notify(f"These background processes ended {when}: {listing(gone)}. Start any you need.")
+        session.notify(f"These background processes ended {when}: {name_some(gone)}. Start any you need.")
         session.fold.progress.background = ()

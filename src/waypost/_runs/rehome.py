@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from waypost._base.errors import UsageError, warn
-from waypost._base.text import listing
+from waypost._base.text import name_some
 from waypost._journal.reader import Journal
 from waypost._runs.session import Session
 from waypost._storage.catalog import Point
@@ -45,7 +45,7 @@ def detached(session: Session, tree: bytes, point: Point) -> tuple[bytes, list[s
 
 def tell_of_emptied(session: Session, paths: list[str]) -> None:
     if paths:
-        news = f"{listing(paths)} pointed to a git repository outside this folder, so here it is a new, empty one."
+        news = f"{name_some(paths)} pointed to a git repository outside this folder, so here it is a new, empty one."
         session.notify(news)
         warn(f"{news} Use `git fetch` to copy the history.")
 

@@ -34,7 +34,7 @@ def files_at(storage: Storage, batch: Batch, fold: Fold) -> bytes | None:
         for root in storage.roots.list_roots(f"baseline:{name}"):
             manifest = msgpack.decode(root.body)
             tree: bytes = manifest["parts"]["workspace"]["tree"]
-            inside = trees.Entry(b"workspace", trees.FOLDER, 0o755, ref=tree)
+            inside = trees.TreeEntry(b"workspace", trees.FOLDER, 0o755, ref=tree)
             return batch.put(trees.encode_listing([inside])) if manifest["recipe"].get("persist") else tree
     return fold.progress.tree
 

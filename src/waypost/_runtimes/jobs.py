@@ -118,7 +118,7 @@ class _Stream:
             self._sink(data[:cut])
 
 
-class Job:
+class SandboxJob:
     def __init__(self, argv: Sequence[str], cwd: str, env: dict[str, str], merge: bool) -> None:
         self.id, mark = secrets.token_hex(8), secrets.token_hex(16)
         self._mark = b"\x1e" + mark.encode()

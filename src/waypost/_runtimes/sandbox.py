@@ -18,7 +18,7 @@ from msgspec import Struct
 from waypost._base.errors import UsageError, WaypostError, warn
 from waypost._runtimes.folders import remove
 from waypost._runtimes.interface import Finished, Output
-from waypost._runtimes.jobs import END_JOB, KILLED, Channel, Job, Sink
+from waypost._runtimes.jobs import END_JOB, KILLED, Channel, SandboxJob, Sink
 from waypost._runtimes.spec import RuntimeName, SandboxGone, Spec, check_env
 
 RECORD = "sandbox.json"
@@ -113,7 +113,7 @@ class Sandbox(ABC):
         if not argv:
             raise UsageError("There is no command to run. Give one, such as `sh -c 'ls'`.")
         check_env(env or {})
-        job = Job(argv, posixpath.join(self._record.workdir, cwd or "."), env or {}, merge)
+        job = SandboxJob(argv, posixpath.join(self._record.workdir, cwd or "."), env or {}, merge)
         out, errors = Output(), Output()
         try:
             self._attend(job, stdin, stdout or out.add, stderr or errors.add, give_up or (lambda: False))
@@ -124,7 +124,9 @@ class Sandbox(ABC):
             raise self._gone()
         return Result(job.code, out.value(), errors.value(), job.left_running)
 
-    def _attend(self, job: Job, stdin: bytes | int, stdout: Sink, stderr: Sink, give_up: Callable[[], bool]) -> None:
+    def _attend(
+        self, job: SandboxJob, stdin: bytes | int, stdout: Sink, stderr: Sink, give_up: Callable[[], bool]
+    ) -> None:
         deadline = time.monotonic() + self._patience
 
         def is_over() -> bool:
@@ -142,8 +144,8 @@ class Sandbox(ABC):
         if not job.begun:
             raise WaypostError(f"The sandbox {self.id} took no command: {last_words(job.complaint)}. Restart it.")
 
-    def _end_job(self, job: Job) -> None:
-        killer, ignored = Job(["/bin/sh", "-c", END_JOB + "true", job.id, job.pid], "/", {}, True), Output().add
+    def _end_job(self, job: SandboxJob) -> None:
+        killer, ignored = SandboxJob(["/bin/sh", "-c", END_JOB + "true", job.id, job.pid], "/", {}, True), Output().add
         deadline = time.monotonic() + self._patience
         with contextlib.suppress(WaypostError):
             self._attend(killer, b"", ignored, ignored, lambda: time.monotonic() > deadline)
@@ -182,7 +184,7 @@ class Sandbox(ABC):
 
     def start(self, command: str, *, seconds: float) -> Finished:
         """As `Runtime.start`."""
-        job, output = Job(["/bin/sh", "-c", _SHELL, command], self._record.workdir, {}, True), Output()
+        job, output = SandboxJob(["/bin/sh", "-c", _SHELL, command], self._record.workdir, {}, True), Output()
         until = time.monotonic() + seconds
         self._attend(job, b"", output.add, output.add, lambda: time.monotonic() > until)
         return Finished(job.code, output.value(), job.left_running)

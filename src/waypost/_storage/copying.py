@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from waypost._base import faults
 from waypost._base.errors import RunBusy, UsageError, WaypostError
-from waypost._base.text import listing
+from waypost._base.text import name_some
 from waypost._storage import Storage
 from waypost._storage.blobs import PACK_BYTES, Place, pack_blob
 from waypost._storage.catalog import Point, StoredRun
@@ -43,7 +43,7 @@ def _copy(source: Storage, target: Storage) -> Copied:
         runs = source.catalog.all_runs()
         busy = [run.id for run in runs if run.id and source.leases.is_owned(run.number)]
         if busy:
-            raise RunBusy(f"These runs are at work, and two copies would repeat effects: {listing(busy)}. Stop them.")
+            raise RunBusy(f"These runs are at work, and two copies would repeat effects: {name_some(busy)}. Stop them.")
         _check_ids(target, {run.id for run in runs if run.id})
         places = _copy_blobs(source, target)
         faults.reach("copy.packed")
@@ -56,7 +56,7 @@ def _copy(source: Storage, target: Storage) -> Copied:
 def _check_ids(target: Storage, ids: set[str]) -> None:
     if taken := sorted(ids.intersection(run.id for run in target.catalog.list_runs())):
         raise UsageError(
-            f"{target.location} already has {listing(taken)}, so nothing was copied. "
+            f"{target.location} already has {name_some(taken)}, so nothing was copied. "
             "Delete those runs from one store, or use export and import for single runs."
         )
 

@@ -293,7 +293,7 @@ class _Contents:
         if tree not in self._trees and depth <= trees.MAX_DEPTH:
             self._allow_list(tree)
             try:
-                entries = trees.listing(self._batch, tree)
+                entries = trees.entries_of(self._batch, tree)
             except StoreDamaged:
                 raise Refused("has a snapshot with an invalid path") from None
             size = 0

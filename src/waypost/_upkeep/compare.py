@@ -10,14 +10,14 @@ from typing import Any
 from msgspec import Struct
 
 from waypost._base.codec import encode
-from waypost._base.text import listing
+from waypost._base.text import name_some
 from waypost._base.values import same
 from waypost._journal.fold import Fold
 from waypost._journal.records import ORIGINS
 from waypost._storage.blobs import BlobReader
 from waypost._workspace import trees
 from waypost._workspace.git import RefMove, moved_refs
-from waypost._workspace.trees import EMPTY, FILE, LINK, Change, Entry
+from waypost._workspace.trees import EMPTY, FILE, LINK, Change, TreeEntry
 
 _MOST_TEXT = 1 << 20
 _KINDS = {FILE: "file", trees.FOLDER: "folder", LINK: "link", trees.FIFO: "fifo"}
@@ -103,7 +103,7 @@ def _state(old: Any, new: Any, path: list[Any]) -> Iterator[StateChange]:
 
 def spell_move(move: RefMove) -> str:
     """One line that says where a git ref has moved."""
-    return f"{listing([move.repository])}: {listing([move.ref])} {_spell_end(move.old)} -> {_spell_end(move.new)}"
+    return f"{name_some([move.repository])}: {name_some([move.ref])} {_spell_end(move.old)} -> {_spell_end(move.new)}"
 
 
 def _spell_end(end: str | None) -> str:
@@ -138,11 +138,11 @@ def _file(blobs: BlobReader, change: Change, patches: bool) -> FileChange:
     return FileChange(verb, change.name, _KINDS[entry.kind], "".join(lines))
 
 
-def _patchable(entry: Entry | None) -> Entry | None:
+def _patchable(entry: TreeEntry | None) -> TreeEntry | None:
     return entry if entry and entry.kind in (FILE, LINK) else None
 
 
-def _patch(blobs: BlobReader, path: bytes, old: Entry | None, new: Entry | None) -> Iterator[str]:
+def _patch(blobs: BlobReader, path: bytes, old: TreeEntry | None, new: TreeEntry | None) -> Iterator[str]:
     old_name = _quoted(b"a/" + path)
     new_name = _quoted(b"b/" + path)
     modes = _mode_lines(old, new)
@@ -170,7 +170,7 @@ def _ended(name: str) -> str:
     return f"{name}\t" if " " in name else name
 
 
-def _mode_lines(old: Entry | None, new: Entry | None) -> str:
+def _mode_lines(old: TreeEntry | None, new: TreeEntry | None) -> str:
     if old and not new:
         return f"deleted file mode {_mode(old)}\n"
     if new and not old:
@@ -180,7 +180,7 @@ def _mode_lines(old: Entry | None, new: Entry | None) -> str:
     return ""
 
 
-def _mode(entry: Entry) -> str:
+def _mode(entry: TreeEntry) -> str:
     if entry.kind == LINK:
         return "120000"
     return "100755" if entry.mode & 0o100 else "100644"
@@ -191,7 +191,7 @@ def _quoted(path: bytes) -> str:
     return path.decode() if escaped == path else f'"{escaped.decode()}"'
 
 
-def _lines(blobs: BlobReader, entry: Entry | None) -> list[str] | None:
+def _lines(blobs: BlobReader, entry: TreeEntry | None) -> list[str] | None:
     """None for content that is not UTF-8 text, or is too large to compare."""
     if entry is None:
         return []

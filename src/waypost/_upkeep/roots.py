@@ -71,7 +71,7 @@ class Reach:
                 continue
             walked.add(folder)
             self._add_content(folder)
-            for entry in trees.listing(self._blobs, folder):
+            for entry in trees.entries_of(self._blobs, folder):
                 if entry.kind == trees.FOLDER:
                     folders.append(entry.ref)
                 elif entry.kind == trees.FILE:

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 from waypost._base.errors import UsageError, warn
 from waypost._base.machine import private_opener, sync, sync_folder
 from waypost._base.secrets import Secrets
-from waypost._base.text import decode_typed, listing
+from waypost._base.text import decode_typed, name_some
 from waypost._storage import Storage
 from waypost._storage.blobs import Batch
 from waypost._upkeep import archive, json_checkpoint, lock
@@ -69,7 +69,7 @@ def import_run(
             with lock.alone(storage):
                 install(storage, id, reader.read(batch), batch)
             if reader.disarmed:
-                warn(f"Switched off what could run code by itself, in {listing(reader.disarmed)}.")
+                warn(f"Switched off what could run code by itself, in {name_some(reader.disarmed)}.")
             return id
     except Refused as refusal:
         batch.discard()

@@ -249,7 +249,7 @@ class _Check:
         if depth > trees.MAX_DEPTH or (tree != trees.EMPTY and self._size(tree) is None):
             return "/"
         try:
-            entries = trees.listing(self._storage.blobs, tree)
+            entries = trees.entries_of(self._storage.blobs, tree)
         except StoreDamaged:
             return "/"
         for entry in entries:

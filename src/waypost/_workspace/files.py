@@ -11,11 +11,11 @@ from collections.abc import Sequence
 
 from waypost._base.secrets import as_in
 from waypost._storage.blobs import WHOLE, Batch
-from waypost._workspace.trees import FILE, LEFT_OUT, Entry
+from waypost._workspace.trees import FILE, LEFT_OUT, TreeEntry
 
 SECRET = b"holds a secret"
 Stamp = tuple[int, int, int, int]  # inode, size, mtime, ctime
-Read = tuple[Entry | None, Stamp | None]  # no entry: the file is gone. No stamp: look at it again next time
+Read = tuple[TreeEntry | None, Stamp | None]  # no entry: the file is gone. No stamp: look at it again next time
 
 _ATTEMPTS = 3
 _OPEN = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
@@ -36,13 +36,13 @@ def _is_settled(status: os.stat_result, now: int) -> bool:
     return status.st_ctime_ns < now - grain
 
 
-def unreadable(name: bytes, error: OSError) -> Entry | None:
+def unreadable(name: bytes, error: OSError) -> TreeEntry | None:
     """What a snapshot records for a path that failed. Our own troubles, such as no descriptors left, raise."""
     if error.errno in (errno.ENOENT, errno.ENOTDIR):
         return None
     if error.errno not in _THE_FILE_S_FAULT:
         raise error
-    return Entry(name, LEFT_OUT, ref=f"unreadable: {error.strerror}".encode())
+    return TreeEntry(name, LEFT_OUT, ref=f"unreadable: {error.strerror}".encode())
 
 
 def open_inside(root: bytes, path: bytes, flags: int) -> int:
@@ -91,14 +91,14 @@ def read_files(root: bytes, paths: Sequence[bytes], batch: Batch, needles: Seque
     opened = [_read_file(root, path, batch, needles) for path in paths]
     refs = iter(batch.put_all([data for _, _, data in opened if data is not None]))
     return [
-        (Entry(entry.name, FILE, entry.mode, entry.size, next(refs)) if entry and data is not None else entry, mark)
+        (TreeEntry(entry.name, FILE, entry.mode, entry.size, next(refs)) if entry and data is not None else entry, mark)
         for entry, mark, data in opened
     ]
 
 
 def _read_file(
     root: bytes, path: bytes, batch: Batch, needles: Sequence[bytes]
-) -> tuple[Entry | None, Stamp | None, bytes | None]:
+) -> tuple[TreeEntry | None, Stamp | None, bytes | None]:
     name = path.rpartition(b"/")[2]
     try:
         descriptor = open_inside(root, path, _OPEN)
@@ -107,7 +107,7 @@ def _read_file(
     try:
         after = os.fstat(descriptor)
         if not stat.S_ISREG(after.st_mode):
-            return Entry(name, LEFT_OUT, ref=b"unreadable: replaced while it was read"), None, None
+            return TreeEntry(name, LEFT_OUT, ref=b"unreadable: replaced while it was read"), None, None
         # A file that never holds still is stored as last read, and read again next time.
         for _ in range(_ATTEMPTS):
             before, now, data, ref = after, time.time_ns(), None, b""
@@ -119,10 +119,10 @@ def _read_file(
             after = os.fstat(descriptor)
             if steady := stamp(after) == stamp(before):
                 break
-        entry = Entry(name, FILE, stat.S_IMODE(after.st_mode), source.position, ref)
+        entry = TreeEntry(name, FILE, stat.S_IMODE(after.st_mode), source.position, ref)
         return entry, stamp(after) if steady and _is_settled(after, now) else None, data
     except _HoldsSecret:
-        return Entry(name, LEFT_OUT, ref=SECRET), stamp(before) if _is_settled(before, now) else None, None
+        return TreeEntry(name, LEFT_OUT, ref=SECRET), stamp(before) if _is_settled(before, now) else None, None
     except OSError as error:
         return unreadable(name, error), None, None
     finally:

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from waypost._storage.blobs import Batch, BlobReader
 from waypost._workspace import trees
-from waypost._workspace.trees import FILE, FOLDER, LINK, Entry
+from waypost._workspace.trees import FILE, FOLDER, LINK, TreeEntry
 
 _MOST_BYTES = 64 << 20
 _WRITTEN_BY_GIT = (b"HEAD", b"config", b"index", b"logs", b"objects", b"packed-refs", b"refs", b"modules", b"worktrees")
@@ -29,15 +29,15 @@ class RefMove(Struct, frozen=True):
     new: str | None
 
 
-def _is_git_folder(entries: dict[bytes, Entry]) -> bool:
+def _is_git_folder(entries: dict[bytes, TreeEntry]) -> bool:
     return b"HEAD" in entries and (b"commondir" in entries or (b"objects" in entries and b"refs" in entries))
 
 
-def _entries(blobs: BlobReader, tree: bytes) -> dict[bytes, Entry]:
-    return {entry.name: entry for entry in trees.listing(blobs, tree)}
+def _entries(blobs: BlobReader, tree: bytes) -> dict[bytes, TreeEntry]:
+    return {entry.name: entry for entry in trees.entries_of(blobs, tree)}
 
 
-def _content(blobs: BlobReader, entry: Entry | None) -> bytes:
+def _content(blobs: BlobReader, entry: TreeEntry | None) -> bytes:
     return blobs.read(entry.ref) if entry and entry.kind == FILE and entry.size <= _MOST_BYTES else b""
 
 
@@ -57,7 +57,7 @@ def moved_refs(blobs: BlobReader, old: bytes, new: bytes, path: bytes = b"") -> 
     return moves
 
 
-def _refs(blobs: BlobReader, entries: dict[bytes, Entry]) -> dict[str, str]:
+def _refs(blobs: BlobReader, entries: dict[bytes, TreeEntry]) -> dict[str, str]:
     packed = (line.partition(b" ") for line in _content(blobs, entries.get(b"packed-refs")).splitlines())
     refs = {name: value for value, _, name in packed if name.startswith(b"refs/")}
     loose = [(b"refs/" + path, entry) for path, entry in trees.walk(blobs, trees.inside(entries.get(b"refs")))]
@@ -102,7 +102,7 @@ class Detacher:
                 changed[name] = self._rehome_pointer(entry, path)
         return tree if changed == entries else self._put_folder(list(changed.values()))
 
-    def _rehome_pointer(self, entry: Entry, folder: bytes) -> Entry:
+    def _rehome_pointer(self, entry: TreeEntry, folder: bytes) -> TreeEntry:
         text = _content(self._batch, entry)
         if entry.kind != LINK and not text.startswith(b"gitdir: "):
             return entry
@@ -110,19 +110,19 @@ class Detacher:
         inside = self._resolve(folder, target)
         if inside is None:
             self.emptied.append(os.fsdecode(posixpath.join(folder, b".git")))
-            return Entry(b".git", FOLDER, 0o755, 0, self._empty_repository())
+            return TreeEntry(b".git", FOLDER, 0o755, 0, self._empty_repository())
         if not posixpath.isabs(target):
             return entry
         target = posixpath.relpath(b"/" + inside, b"/" + folder)
         return replace(entry, ref=target) if entry.kind == LINK else self._put_file(entry, b"gitdir: %s\n" % target)
 
-    def _is_elsewhere(self, entry: Entry, path: bytes) -> bool:
+    def _is_elsewhere(self, entry: TreeEntry, path: bytes) -> bool:
         """True of git's note of a linked worktree outside, which `git worktree remove` would delete."""
         entries = _entries(self._batch, entry.ref)
         target = _content(self._batch, entries.get(b"gitdir")).rstrip(b"\r\n")
         return _is_git_folder(entries) and bool(target) and self._resolve(path, target) is None
 
-    def _rehome_git_folder(self, entries: dict[bytes, Entry], path: bytes) -> bool:
+    def _rehome_git_folder(self, entries: dict[bytes, TreeEntry], path: bytes) -> bool:
         """Correct `entries` in place. False if the repository's own data is outside."""
         for name, entry in entries.items():
             if entry.kind == LINK and name in (*_WRITTEN_BY_GIT, b"commondir"):
@@ -181,13 +181,13 @@ class Detacher:
         entry = trees.find(self._batch, self._root, posixpath.join(folder, target))
         return entry is None or entry.kind == LINK
 
-    def _put_file(self, entry: Entry, data: bytes) -> Entry:
+    def _put_file(self, entry: TreeEntry, data: bytes) -> TreeEntry:
         return replace(entry, size=len(data), ref=self._batch.put(data, reuse=False))
 
-    def _put_folder(self, entries: list[Entry]) -> bytes:
+    def _put_folder(self, entries: list[TreeEntry]) -> bytes:
         return self._batch.put(trees.encode_listing(sorted(entries, key=lambda entry: entry.name)), reuse=False)
 
     def _empty_repository(self) -> bytes:
-        head = self._put_file(Entry(b"HEAD", FILE, 0o644), b"ref: refs/heads/main\n")
-        folders = [Entry(name, FOLDER, 0o755, 0, self._put_folder([])) for name in (b"objects", b"refs")]
+        head = self._put_file(TreeEntry(b"HEAD", FILE, 0o644), b"ref: refs/heads/main\n")
+        folders = [TreeEntry(name, FOLDER, 0o755, 0, self._put_folder([])) for name in (b"objects", b"refs")]
         return self._put_folder([head, *folders])

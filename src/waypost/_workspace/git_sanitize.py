@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from waypost._storage.blobs import Batch
 from waypost._workspace import trees
-from waypost._workspace.trees import FILE, FOLDER, LINK, Entry
+from waypost._workspace.trees import FILE, FOLDER, LINK, TreeEntry
 
 _OFF = b"# switched off by waypost import: "
 _MOST_CONFIG_BYTES = 1 << 20
@@ -47,14 +47,14 @@ class TreeSanitizer:
     def tree(self, tree: bytes, prefix: bytes = b"", *, hooks: bool = False) -> bytes:
         """The ref of the safe copy. `prefix` is the tree's path, and `hooks` says that it is git's hooks folder."""
         if (tree, hooks) not in self._done:
-            entries = trees.listing(self._batch, tree)
+            entries = trees.entries_of(self._batch, tree)
             names = {entry.name.lower() for entry in entries}  # some file systems ignore case
             is_git = {b"objects", b"refs"} <= names or {b"head", b"commondir"} <= names
             safe = [self._entry(entry, prefix + entry.name, is_git, hooks) for entry in entries]
             self._done[tree, hooks] = tree if safe == entries else self._batch.put(trees.encode_listing(safe))
         return self._done[tree, hooks]
 
-    def _entry(self, entry: Entry, path: bytes, in_git: bool, in_hooks: bool) -> Entry:
+    def _entry(self, entry: TreeEntry, path: bytes, in_git: bool, in_hooks: bool) -> TreeEntry:
         name = entry.name.lower()
         is_hooks = in_git and name == b"hooks"
         is_config = in_git and name in (b"config", b"config.worktree")
@@ -63,7 +63,7 @@ class TreeSanitizer:
             return replace(entry, ref=self.tree(entry.ref, path + b"/", hooks=is_hooks))
         safe = entry
         if entry.kind == LINK and (is_hooks or is_config or is_hook):
-            safe = self._file(Entry(entry.name, FILE, 0o644), _OFF + b"a link to %a\n" % os.fsdecode(entry.ref))
+            safe = self._file(TreeEntry(entry.name, FILE, 0o644), _OFF + b"a link to %a\n" % os.fsdecode(entry.ref))
         elif entry.kind == FILE:
             mode = entry.mode & ~(stat.S_ISUID | stat.S_ISGID)
             if is_hook:
@@ -76,7 +76,7 @@ class TreeSanitizer:
             self.paths.add(os.fsdecode(path))
         return safe
 
-    def _file(self, entry: Entry, data: bytes) -> Entry:
+    def _file(self, entry: TreeEntry, data: bytes) -> TreeEntry:
         return replace(entry, size=len(data), ref=self._batch.put(data))
 
 

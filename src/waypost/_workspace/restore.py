@@ -20,7 +20,7 @@ from pathlib import Path
 from waypost._base import faults
 from waypost._base.errors import StoreDamaged, WaypostError, warn
 from waypost._storage.blobs import Batch
-from waypost._workspace.trees import FIFO, FILE, FOLDER, LINK, Entry, changes, inside, pairs
+from waypost._workspace.trees import FIFO, FILE, FOLDER, LINK, TreeEntry, changes, inside, pairs
 
 PARTIAL = b".waypost-partial"  # the name of a file while it is written
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
@@ -96,7 +96,7 @@ class _Restore:
         finally:
             os.close(descriptor)
 
-    def _remove_folder(self, at: int, prefix: bytes, was: Entry) -> bool:
+    def _remove_folder(self, at: int, prefix: bytes, was: TreeEntry) -> bool:
         self._enter(at, prefix, was.name, was.ref, inside(None), None)
         try:
             os.rmdir(was.name, dir_fd=at)
@@ -107,7 +107,7 @@ class _Restore:
             return False
         return True
 
-    def _write(self, at: int, prefix: bytes, entry: Entry, was: Entry | None) -> None:
+    def _write(self, at: int, prefix: bytes, entry: TreeEntry, was: TreeEntry | None) -> None:
         _unlink(at, PARTIAL)
         if entry.kind == LINK:
             os.symlink(entry.ref, PARTIAL, dir_fd=at)
@@ -125,7 +125,7 @@ class _Restore:
         faults.reach("restore.partial")
         os.rename(PARTIAL, entry.name, src_dir_fd=at, dst_dir_fd=at)
 
-    def _clone(self, prefix: bytes, entry: Entry, descriptor: int) -> bool:
+    def _clone(self, prefix: bytes, entry: TreeEntry, descriptor: int) -> bool:
         """The donor may have changed, or be changing, so the clone counts only if it has the stored content."""
         if self._donor is None or entry.size < _WORTH_CLONING:
             return False
@@ -144,7 +144,7 @@ class _Restore:
         os.ftruncate(descriptor, 0)
         return False
 
-    def _has_content(self, descriptor: int, entry: Entry) -> bool:
+    def _has_content(self, descriptor: int, entry: TreeEntry) -> bool:
         position = 0
         for chunk in self._blobs.stream(entry.ref):
             if os.pread(descriptor, len(chunk), position) != chunk:

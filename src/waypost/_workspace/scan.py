@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from waypost._storage.blobs import Batch
 from waypost._workspace.files import Stamp, list_folder, read_files, stamp, unreadable
-from waypost._workspace.trees import FIFO, FOLDER, LEFT_OUT, LINK, MAX_DEPTH, Entry, encode_listing
+from waypost._workspace.trees import FIFO, FOLDER, LEFT_OUT, LINK, MAX_DEPTH, TreeEntry, encode_listing
 from waypost._workspace.watch import Watcher
 
 IGNORED, SPECIAL = b"ignored", b"a socket or device"
@@ -24,7 +24,7 @@ class Node(Struct, array_like=True):
 
     inode: int = 0
     ref: bytes = b""
-    entries: dict[bytes, Entry] = {}
+    entries: dict[bytes, TreeEntry] = {}
     stamps: dict[bytes, Stamp] = {}
     folders: dict[bytes, Node] = {}
 
@@ -55,7 +55,7 @@ class Scan:
         for node, parent, name, mode in self._touched:  # children come before their parents
             node.ref = self._batch.put(encode_listing([node.entries[key] for key in sorted(node.entries)]))
             if parent:
-                parent.entries[name] = Entry(name, FOLDER, mode, 0, node.ref)
+                parent.entries[name] = TreeEntry(name, FOLDER, mode, 0, node.ref)
 
     def read_sizes(self) -> dict[bytes, int]:
         """The files whose content it has read."""
@@ -87,7 +87,7 @@ class Scan:
         mode = status.st_mode
         is_folder = stat.S_ISDIR(mode)
         if reason := self._why_left_out(path, is_folder):
-            return self._set(node, prefix, name, Entry(name, LEFT_OUT, ref=reason))
+            return self._set(node, prefix, name, TreeEntry(name, LEFT_OUT, ref=reason))
         if stat.S_ISREG(mode):
             if self._watcher:
                 self._watcher.watch_file(self._root + path, path)
@@ -100,15 +100,17 @@ class Scan:
         if is_folder:
             return self._look_at_folder(node, prefix, name, status, hints)
         if stat.S_ISLNK(mode):
-            return self._set(node, prefix, name, Entry(name, LINK, ref=os.readlink(self._root + path)))
-        entry = Entry(name, FIFO, stat.S_IMODE(mode)) if stat.S_ISFIFO(mode) else Entry(name, LEFT_OUT, ref=SPECIAL)
+            return self._set(node, prefix, name, TreeEntry(name, LINK, ref=os.readlink(self._root + path)))
+        entry = (
+            TreeEntry(name, FIFO, stat.S_IMODE(mode)) if stat.S_ISFIFO(mode) else TreeEntry(name, LEFT_OUT, ref=SPECIAL)
+        )
         return self._set(node, prefix, name, entry)
 
     def _look_at_folder(
         self, node: Node, prefix: bytes, name: bytes, status: os.stat_result, hints: Hints | None
     ) -> bool:
         if prefix.count(b"/") >= MAX_DEPTH:
-            return self._set(node, prefix, name, Entry(name, LEFT_OUT, ref=b"nested over %d deep" % MAX_DEPTH))
+            return self._set(node, prefix, name, TreeEntry(name, LEFT_OUT, ref=b"nested over %d deep" % MAX_DEPTH))
         child, mode = node.folders.get(name), stat.S_IMODE(status.st_mode)
         if child is None or child.inode != status.st_ino:
             self._set(node, prefix, name, None)
@@ -120,7 +122,7 @@ class Scan:
             return True
         return False
 
-    def _set(self, node: Node, prefix: bytes, name: bytes, entry: Entry | None) -> bool:
+    def _set(self, node: Node, prefix: bytes, name: bytes, entry: TreeEntry | None) -> bool:
         node.stamps.pop(name, None)
         node.folders.pop(name, None)
         if entry is None:

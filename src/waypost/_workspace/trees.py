@@ -20,7 +20,7 @@ FILE, FOLDER, LINK, FIFO, LEFT_OUT = "fdlpx"
 MAX_DEPTH = 200
 
 
-class Entry(Struct, array_like=True, frozen=True, gc=False):
+class TreeEntry(Struct, array_like=True, frozen=True, gc=False):
     name: bytes
     kind: str
     mode: int = 0
@@ -30,24 +30,24 @@ class Entry(Struct, array_like=True, frozen=True, gc=False):
 
 class Change(NamedTuple):
     path: bytes
-    old: Entry | None
-    new: Entry | None
+    old: TreeEntry | None
+    new: TreeEntry | None
 
     @property
     def name(self) -> str:
         return os.fsdecode(self.path)
 
 
-_decode = msgpack.Decoder(list[Entry]).decode
+_decode = msgpack.Decoder(list[TreeEntry]).decode
 # An owner compares the same few folders several times in one commit or restore. Other readers, `verify` among
 # them, always go to the store.
-_recent: WeakKeyDictionary[Batch, dict[bytes, list[Entry]]] = WeakKeyDictionary()
+_recent: WeakKeyDictionary[Batch, dict[bytes, list[TreeEntry]]] = WeakKeyDictionary()
 _MOST_RECENT, _MOST_RECENT_ENTRIES = 128, 10_000
 encode_listing = msgpack.Encoder().encode
 EMPTY = blake3(encode_listing([])).digest() + b"\0"
 
 
-def listing(blobs: BlobReader, ref: bytes) -> list[Entry]:
+def entries_of(blobs: BlobReader, ref: bytes) -> list[TreeEntry]:
     """A folder's entries. Checked here, for every reader, so that no tree can name a path outside itself."""
     if ref == EMPTY:
         return []
@@ -62,7 +62,7 @@ def listing(blobs: BlobReader, ref: bytes) -> list[Entry]:
     return entries.copy()
 
 
-def _read_listing(blobs: BlobReader, ref: bytes) -> list[Entry]:
+def _read_listing(blobs: BlobReader, ref: bytes) -> list[TreeEntry]:
     try:
         entries = _decode(blobs.read(ref))
     except msgspec.MsgspecError:
@@ -72,7 +72,7 @@ def _read_listing(blobs: BlobReader, ref: bytes) -> list[Entry]:
     return entries
 
 
-def _is_sound(entry: Entry) -> bool:
+def _is_sound(entry: TreeEntry) -> bool:
     if entry.name in (b"", b".", b"..") or b"/" in entry.name or b"\0" in entry.name or not 0 <= entry.mode <= 0o7777:
         return False
     if entry.kind in (FILE, FOLDER):
@@ -80,16 +80,16 @@ def _is_sound(entry: Entry) -> bool:
     return entry.kind in (FIFO, LEFT_OUT) or (entry.kind == LINK and bool(entry.ref) and b"\0" not in entry.ref)
 
 
-def inside(entry: Entry | None) -> bytes:
+def inside(entry: TreeEntry | None) -> bytes:
     """The listing under an entry: empty unless it is a folder."""
     return entry.ref if entry and entry.kind == FOLDER else EMPTY
 
 
-def pairs(blobs: BlobReader, old: bytes, new: bytes) -> Iterator[tuple[bytes, Entry | None, Entry | None]]:
+def pairs(blobs: BlobReader, old: bytes, new: bytes) -> Iterator[tuple[bytes, TreeEntry | None, TreeEntry | None]]:
     """The names that differ between two listings, but for those that either left out."""
     if old == new:
         return
-    unlike = [pair for pair in zip_longest(listing(blobs, old), listing(blobs, new)) if pair[0] != pair[1]]
+    unlike = [pair for pair in zip_longest(entries_of(blobs, old), entries_of(blobs, new)) if pair[0] != pair[1]]
     olds, news = {was.name: was for was, _ in unlike if was}, {now.name: now for _, now in unlike if now}
     for name in sorted(olds.keys() | news.keys()):
         was, now = olds.get(name), news.get(name)
@@ -112,9 +112,9 @@ def sparing(batch: Batch, source: bytes, target: bytes) -> bytes:
     """`target`, leaving out also what `source` left out."""
     if source == target:
         return target
-    entries = {entry.name: entry for entry in listing(batch, target)}
+    entries = {entry.name: entry for entry in entries_of(batch, target)}
     spared = {}
-    for was in listing(batch, source):
+    for was in entries_of(batch, source):
         now = entries.get(was.name)
         if now and now.kind == LEFT_OUT:
             continue
@@ -127,23 +127,23 @@ def sparing(batch: Batch, source: bytes, target: bytes) -> bytes:
     return batch.put(encode_listing([entry for _, entry in sorted((entries | spared).items())]), reuse=False)
 
 
-def walk(blobs: BlobReader, tree: bytes) -> Iterator[tuple[bytes, Entry]]:
+def walk(blobs: BlobReader, tree: bytes) -> Iterator[tuple[bytes, TreeEntry]]:
     """Every entry with its path, the left-out ones too."""
     folders = [(b"", tree)]
     while folders:
         prefix, ref = folders.pop()
-        for entry in listing(blobs, ref):
+        for entry in entries_of(blobs, ref):
             yield prefix + entry.name, entry
             if entry.kind == FOLDER:
                 folders.append((prefix + entry.name + b"/", entry.ref))
 
 
-def find(blobs: BlobReader, tree: bytes, path: bytes) -> Entry | None:
+def find(blobs: BlobReader, tree: bytes, path: bytes) -> TreeEntry | None:
     """The entry at a path, or the left-out one that hides it."""
-    entry: Entry | None = Entry(b"", FOLDER, ref=tree)
+    entry: TreeEntry | None = TreeEntry(b"", FOLDER, ref=tree)
     for name in path.split(b"/"):
         if name not in (b"", b".") and entry and entry.kind != LEFT_OUT:
-            entry = next((child for child in listing(blobs, inside(entry)) if child.name == name), None)
+            entry = next((child for child in entries_of(blobs, inside(entry)) if child.name == name), None)
     return entry
 
 

@@ -14,7 +14,7 @@ import msgspec
 from waypost._base.errors import UsageError, WaypostError, warn
 from waypost._base.machine import own_output_files, private_opener
 from waypost._base.secrets import Secrets
-from waypost._base.text import listing, read_typed
+from waypost._base.text import name_some, read_typed
 from waypost._storage.blobs import HASH_BYTES, Batch
 from waypost._workspace.files import SECRET
 from waypost._workspace.scan import IGNORED, SPECIAL, Node, Scan, hints_for
@@ -203,7 +203,7 @@ class Workspace:
                 self._warned.add(path)
                 reasons.setdefault(reason, []).append(os.fsdecode(path))
         for reason, names in reasons.items():
-            warn(f"Left out of snapshots ({reason.decode()}): {listing(sorted(names))}.")
+            warn(f"Left out of snapshots ({reason.decode()}): {name_some(sorted(names))}.")
 
     def last_change(self, path: bytes) -> float:
         """When a path last changed; for one that is gone, when its nearest folder did."""

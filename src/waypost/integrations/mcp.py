@@ -17,7 +17,7 @@ from mcp import Client, MCPError, StdioServerParameters
 from referencing import Registry
 
 from waypost._base.errors import ToolFailed, UsageError, WaypostError, describe
-from waypost._base.text import listing
+from waypost._base.text import name_some
 from waypost._effects.tools import OUTSIDE, AnyTool, Call, Tool
 from waypost._runs.aio import off_loop
 from waypost.integrations._calls import Effects, declared
@@ -99,7 +99,7 @@ class McpTools:
                 if not (unknown := sorted(self._effects.keys() - names)):
                     self._tools, self._stack = [self._as_tool(tool) for tool in offered], stack.pop_all()
                     return self
-                problem = UsageError(f"The MCP server has no tool {unknown[0]!r}. It has: {listing(names, 50)}.")
+                problem = UsageError(f"The MCP server has no tool {unknown[0]!r}. It has: {name_some(names, 50)}.")
         raise problem  # outside the client's task group, which would wrap it
 
     def __exit__(self, *_: object) -> None:

@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from functools import reduce
 from operator import and_
 
-from waypost._base.text import clip, listing
+from waypost._base.text import clip, name_some
 from waypost.testing._observe import TEMPORARY, Item
 
 Items = dict[str, Item]
@@ -35,7 +35,7 @@ class _Shape:
         if words.total() not in self._sizes:
             return f"has {words.total()} words, and {min(self._sizes)} after a clean run"
         lost = [clip(word, 40) for word in self._steady - words]
-        return f"lacks {listing(lost, 5)}, which every clean run has" if lost else ""
+        return f"lacks {name_some(lost, 5)}, which every clean run has" if lost else ""
 
 
 class Expectation:

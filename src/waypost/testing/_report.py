@@ -7,7 +7,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from waypost._base.text import listing
+from waypost._base.text import name_some
 
 _FAILURES_IN_FULL = 10
 
@@ -50,9 +50,9 @@ class CrashReport(Struct, frozen=True, kw_only=True):
         lines += [f"WRONG CLASS: {problem}. Change the tool, or its effect=." for problem in self.misclassed]
         lines += [f"In doubt after a kill at {t.point}: {'; '.join(t.details)}" for t in self.in_doubt]
         if missed := [trial.point for trial in self.trials if trial.outcome == "missed"]:
-            lines.append(f"Not reached the second time, so not tested: {listing(missed)}.")
+            lines.append(f"Not reached the second time, so not tested: {name_some(missed)}.")
         if self.unstable:
-            lines.append(f"These differ between clean runs, so only steady parts count: {listing(self.unstable)}.")
+            lines.append(f"These differ between clean runs, so only steady parts count: {name_some(self.unstable)}.")
         if self.scratch:
             lines.append(f"The scratch folders are in {self.scratch}.")
         counts = Counter(trial.outcome for trial in self.trials)

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
 from waypost._base.errors import UsageError, WaypostError, describe, warn
-from waypost._base.text import clip, listing
+from waypost._base.text import clip, name_some
 from waypost._runs.auditing import STRAY_WRITES
 from waypost._runs.options import check_positive
 from waypost._runs.store import Store
@@ -112,7 +112,7 @@ class Sweep:
         changed = sorted({path for path, _ in before ^ stamps(self._folder, self._root)})
         if changed and not self._options.get("check"):
             warn(
-                f"{listing(changed)} changed in the real folder during the clean run. If the program did that, "
+                f"{name_some(changed)} changed in the real folder during the clean run. If the program did that, "
                 "trials do it too, unseen: give it relative paths, or use --setup and --check."
             )
         points, misclassed = self._choose(passed), self._misclassed(first_root)
@@ -217,7 +217,7 @@ class Sweep:
 
     def _choose(self, passed: list[str]) -> list[str]:
         if unknown := [point for point in self._at if point not in passed]:
-            raise UsageError(f"The clean run does not pass {unknown[0]!r:.60}. It passes {listing(passed, 30)}.")
+            raise UsageError(f"The clean run does not pass {unknown[0]!r:.60}. It passes {name_some(passed, 30)}.")
         return sample(
             list(dict.fromkeys(self._at)) or passed, self._options.get("sample"), self._options.get("seed", 0)
         )
