@@ -13,6 +13,7 @@ import re
 import unicodedata
 import zlib
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -20,7 +21,7 @@ from waypost._base.errors import UsageError
 from waypost._context.entries import Reader, as_json
 from waypost._context.facts import effect_note
 from waypost._effects.ledger import Known, learn
-from waypost._journal.records import Record
+from waypost._journal.records import Note, Record
 from waypost._storage.blobs import Batch, Blobs
 
 KINDS = (
@@ -28,7 +29,8 @@ KINDS = (
     *("question", "plan", "assumption", "extra", "blocker", "next"),
 )
 MAX_QUERY = 10_000
-_MOST_TERMS, _EXCERPT = 48, 600
+_MOST_TERMS = 48
+_EXCERPT = 600
 _IDENTIFIER = re.compile(r"\d|\w[_/.@:-]+\w|[a-z][A-Z]|_")
 _IDENTIFIER_WEIGHT = 8.0
 _UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]{3,}")
@@ -58,16 +60,26 @@ def documents(records: Iterable[Record], blobs: Blobs | Batch | None) -> Iterato
         for line in record.effects:
             if line.status not in ("begun", "again"):
                 yield Hit("", "effect", turn, effect_note(effects.pop(line.key, Known("", "", line.tool))).text)
-        for note in () if record.keyframe else record.notes:
-            if note.kind == "files":
-                yield _noted("file", turn, "\n".join(note.detail["paths"]))
-            elif note.kind in KINDS:
-                more = {key: value for key, value in note.detail.items() if value and key != "name"}
-                if text := f"{note.text} {as_json(more) if more else ''}".strip():
-                    yield _noted(note.kind, turn, text, note.detail["name"] if note.kind == "user" else "")
-        for ref in record.blobs if blobs else ():
-            if blobs and not blobs.missing([ref[:-1]]):  # retention may have dropped it
-                yield Hit(f"output:{ref.hex()}", "output", turn, blobs.read(ref).decode(errors="replace"))
+        if not record.keyframe:
+            yield from _note_documents(record.notes, turn)
+        if blobs:
+            yield from _output_documents(record.blobs, blobs, turn)
+
+
+def _note_documents(notes: Iterable[Note], turn: int) -> Iterator[Hit]:
+    for note in notes:
+        if note.kind == "files":
+            yield _noted("file", turn, "\n".join(note.detail["paths"]))
+        elif note.kind in KINDS:
+            more = {key: value for key, value in note.detail.items() if value and key != "name"}
+            if text := f"{note.text} {as_json(more) if more else ''}".strip():
+                yield _noted(note.kind, turn, text, note.detail["name"] if note.kind == "user" else "")
+
+
+def _output_documents(refs: Iterable[bytes], blobs: Blobs | Batch, turn: int) -> Iterator[Hit]:
+    for ref in refs:
+        if not blobs.missing([ref[:-1]]):  # retention may have dropped it
+            yield Hit(f"output:{ref.hex()}", "output", turn, blobs.read(ref).decode(errors="replace"))
 
 
 def _noted(kind: str, turn: int, text: str, ref: str = "") -> Hit:
@@ -101,7 +113,8 @@ def _whole_word_at(text: str, term: str) -> int:
     """Where the term stands apart from its neighbours; -1 if it does not, within its first occurrences."""
     at = -1
     for _ in range(50):
-        if (at := text.find(term, at + 1)) < 0:
+        at = text.find(term, at + 1)
+        if at < 0:
             break
         edges = text[max(at - 1, 0) : at] + text[at + len(term) : at + len(term) + 1]
         if not any(c.isascii() and c.isalnum() for c in edges):
@@ -120,32 +133,59 @@ def search(found: Iterable[Hit], query: str, *, kind: str | None = None, limit: 
     if not query:
         newest = heapq.nlargest(limit + skip, enumerate(found), key=lambda pair: pair[0]) if kind else []
         return [_excerpt(hit, "") for _, hit in newest[skip:]]
-    terms = _terms(query)
-    frequency, count, length = dict.fromkeys(terms, 0), 0, 0
-    matches: list[tuple[int, dict[str, float], dict[str, Hit]]] = []
+    ranking = _Ranking(query)
     whole = []
     for hit in found:
         if hit.ref == query:
             whole.append(hit)
+        ranking.add(hit)
+    return whole or ranking.best(limit + skip)[skip:]
+
+
+class _Match(NamedTuple):
+    length: int
+    counts: dict[str, float]  # by term
+    excerpts: dict[str, Hit]  # by term
+
+
+class _Ranking:
+    """BM25, over documents that are seen only once."""
+
+    def __init__(self, query: str) -> None:
+        self._terms = _terms(query)
+        self._frequency = dict.fromkeys(self._terms, 0)  # in how many documents each term is
+        self._documents = 0
+        self._characters = 0
+        self._matches: list[_Match] = []
+
+    def add(self, hit: Hit) -> None:
         text = _folded(hit.text)
-        count, length = count + 1, length + len(text)
-        if present := [term for term in terms if term in text]:
-            counts = {t: min(text.count(t), 5) * (1 if _whole_word_at(text, t) >= 0 else 0.1) for t in present}
-            for term in present:
-                frequency[term] += 1
-            # Only excerpts are kept, and only for the terms that count most so far: a run may not fit in memory.
-            rarest = sorted(present, key=lambda term: (-terms[term], frequency[term]))[:2]
-            matches.append((len(text), counts, {term: _excerpt(hit, term, text) for term in rarest}))
-    if whole:
-        return whole
-    weights = {t: terms[t] * math.log(1 + (count - n + 0.5) / (n + 0.5)) for t, n in frequency.items()}
+        self._documents += 1
+        self._characters += len(text)
+        present = [term for term in self._terms if term in text]
+        if not present:
+            return
+        counts = {}
+        for term in present:
+            worth = 1 if _whole_word_at(text, term) >= 0 else 0.1
+            counts[term] = min(text.count(term), 5) * worth
+            self._frequency[term] += 1
+        # Only excerpts are kept, and only for the terms that count most so far: a run may not fit in memory.
+        rarest = sorted(present, key=lambda term: (-self._terms[term], self._frequency[term]))[:2]
+        self._matches.append(_Match(len(text), counts, {term: _excerpt(hit, term, text) for term in rarest}))
 
-    def score(match: tuple[int, dict[str, float], dict[str, Hit]]) -> float:
-        damping = 1.2 * (0.7 + 0.3 * min(match[0] * count / length, 4))
-        return sum(weights[term] * times / (times + damping) for term, times in match[1].items())
+    def best(self, limit: int) -> list[Hit]:
+        weights = {
+            term: self._terms[term] * math.log(1 + (self._documents - found_in + 0.5) / (found_in + 0.5))
+            for term, found_in in self._frequency.items()
+        }
 
-    best = heapq.nlargest(limit + skip, reversed(matches), key=score)[skip:]
-    return [excerpts[max(excerpts, key=weights.__getitem__)] for _, _, excerpts in best]
+        def score(match: _Match) -> float:
+            damping = 1.2 * (0.7 + 0.3 * min(match.length * self._documents / self._characters, 4))
+            return sum(weights[term] * times / (times + damping) for term, times in match.counts.items())
+
+        best = heapq.nlargest(limit, reversed(self._matches), key=score)
+        return [match.excerpts[max(match.excerpts, key=weights.__getitem__)] for match in best]
 
 
 def _excerpt(hit: Hit, term: str, folded: str = "") -> Hit:
@@ -153,9 +193,16 @@ def _excerpt(hit: Hit, term: str, folded: str = "") -> Hit:
         return hit
     at = 0
     if term:
-        at = whole if (whole := _whole_word_at(folded, term)) >= 0 else folded.find(term)
+        at = _whole_word_at(folded, term)
+        if at < 0:
+            at = folded.find(term)
         if len(folded) != len(hit.text):  # folding has moved the offsets
             at = bisect.bisect_left(range(len(hit.text)), at, key=lambda end: len(_folded(hit.text[:end])))
     start = max(0, min(at - _EXCERPT // 3, len(hit.text) - _EXCERPT))
     end = start + _EXCERPT
-    return Hit(hit.ref, hit.kind, hit.turn, "…" * (start > 0) + hit.text[start:end] + "…" * (end < len(hit.text)))
+    text = hit.text[start:end]
+    if start > 0:
+        text = "…" + text
+    if end < len(hit.text):
+        text += "…"
+    return Hit(hit.ref, hit.kind, hit.turn, text)

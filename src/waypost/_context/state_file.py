@@ -70,18 +70,17 @@ def _size(text: str) -> int:
 
 
 def _line(note: Note) -> str:
-    detail, text = note.detail, clip(note.text, 600)
+    detail = note.detail
+    text = clip(note.text, 600)
     if note.kind == "user":
-        question = f", after the model asked {quote(detail['answers'], 300)}" if "answers" in detail else ""
-        return _pointer(note) if "length" in detail else f"{detail['name']}{question}:\n{fenced(note.text)}"
+        return _user_line(note)
     if note.kind == "reply":
         return f"- {quote(note.text, REPLY_LENGTH)}"
     if note.kind == "extra":
         return fenced(note.text)
     if note.kind == "milestone":
-        return (
-            f"- [verified] {text} (evidence: {detail['evidence']})" if detail.get("evidence") else f"- [claimed] {text}"
-        )
+        evidence = detail.get("evidence")
+        return f"- [verified] {text} (evidence: {evidence})" if evidence else f"- [claimed] {text}"
     if note.kind == "decision" and detail.get("reason"):
         return f"- {text} (because: {clip(detail['reason'], 400)})"
     if note.kind == "artifact":
@@ -91,16 +90,33 @@ def _line(note: Note) -> str:
     return f"- {quote(note.text, 200) if note.kind == 'file' else text}"
 
 
+def _user_line(note: Note) -> str:
+    detail = note.detail
+    if "length" in detail:
+        return _pointer(note)
+    question = f", after the model asked {quote(detail['answers'], 300)}" if "answers" in detail else ""
+    return f"{detail['name']}{question}:\n{fenced(note.text)}"
+
+
 def _pointer(note: Note) -> str:
     length = note.detail.get("length", len(note.text))
     return f"- {note.detail['name']} has {length} characters; recall it in full. It starts {quote(note.text, 100)}"
 
 
 def _plan(facts: Facts) -> list[str]:
-    plan, position = facts.one("plan"), facts.one("position")
+    plan = facts.one("plan")
+    position = facts.one("position")
     at = position.detail["step"] if position else 1
     steps = plan.detail["steps"] if plan else []
-    return [f"{n}. {'[done] ' * (n < at)}{'[now] ' * (n == at)}{clip(step, 300)}" for n, step in enumerate(steps, 1)]
+    lines = []
+    for number, step in enumerate(steps, 1):
+        mark = ""
+        if number < at:
+            mark = "[done] "
+        elif number == at:
+            mark = "[now] "
+        lines.append(f"{number}. {mark}{clip(step, 300)}")
+    return lines
 
 
 def _by_priority(kind: str, lines: list[str]) -> list[int]:
@@ -119,38 +135,59 @@ def _fit(facts: Facts, room: int) -> dict[str, list[str]]:
         kind: [_line(note) for note in facts.all(kind)] for kind in HEADINGS if kind not in ("rule", "blocker", "next")
     }
     lines["plan"] = _plan(facts)
-    queues = {kind: _by_priority(kind, listed) for kind, listed in lines.items()}
-    chosen: dict[str, dict[int, str]] = {kind: {} for kind in lines}
-    users = facts.all("user")
-
-    def take(kind: str, keep_free: int) -> bool:
-        nonlocal room
-        at = queues[kind][0]
-        if fits := _size(lines[kind][at]) <= room - keep_free:
-            room -= _size(lines[kind][at])
-            chosen[kind][at] = lines[kind][queues[kind].pop(0)]
-        return fits
-
-    half, passed_over = room // 2, []
-    while queues["user"]:
-        if not take("user", half):
-            passed_over.append(queues["user"].pop(0))
-    queues["user"] = passed_over
-    while any(queues.values()):
-        for kind, queue in queues.items():
-            if queue and not take(kind, 0):
-                at = queue.pop(0)
-                if kind == "user" and _size(pointer := _pointer(users[at])) <= min(room, _size(lines[kind][at]) // 4):
-                    chosen[kind][at] = pointer
-                    room -= _size(pointer)
-                elif kind != "user":
-                    queue.clear()
+    page = _Page(lines, facts.all("user"), room)
+    page.take_user_words(keep_free=room // 2)
+    page.take_in_turn()
     sections = {}
-    for kind, taken in chosen.items():
+    for kind, taken in page.chosen.items():
         sections[kind] = [taken[at] for at in sorted(taken)]
-        if kind not in ("call", "reply") and (hidden := len(lines[kind]) - len(taken) + facts.omitted.get(kind, 0)):
+        hidden = len(lines[kind]) - len(taken) + facts.omitted.get(kind, 0)
+        if hidden and kind not in ("call", "reply"):
             sections[kind].append(f'({hidden} more: recall with kind="{kind}")')
     return sections
+
+
+class _Page:
+    """Chooses the lines of each section that there is room for."""
+
+    def __init__(self, lines: dict[str, list[str]], users: list[Note], room: int) -> None:
+        self._lines = lines
+        self._users = users
+        self._room = room
+        self._queues = {kind: _by_priority(kind, listed) for kind, listed in lines.items()}
+        self.chosen: dict[str, dict[int, str]] = {kind: {} for kind in lines}  # each line by its place
+
+    def _take(self, kind: str, at: int, line: str, most: int) -> bool:
+        size = _size(line)
+        if size > most:
+            return False
+        self._room -= size
+        self.chosen[kind][at] = line
+        return True
+
+    def take_user_words(self, keep_free: int) -> None:
+        passed_over = []
+        for at in self._queues["user"]:
+            if not self._take("user", at, self._lines["user"][at], self._room - keep_free):
+                passed_over.append(at)
+        self._queues["user"] = passed_over
+
+    def take_in_turn(self) -> None:
+        while any(self._queues.values()):
+            for kind, queue in self._queues.items():
+                if queue:
+                    self._take_next(kind, queue)
+
+    def _take_next(self, kind: str, queue: list[int]) -> None:
+        """A line that does not fit ends its section. A user's gives way to a pointer, if that is much shorter."""
+        at = queue.pop(0)
+        line = self._lines[kind][at]
+        if self._take(kind, at, line, self._room):
+            return
+        if kind == "user":
+            self._take(kind, at, _pointer(self._users[at]), min(self._room, _size(line) // 4))
+        else:
+            queue.clear()
 
 
 def render(head: Head, facts: Facts, *, cap: int = CAP_BYTES, goal_above: bool = False) -> str:
@@ -159,15 +196,19 @@ def render(head: Head, facts: Facts, *, cap: int = CAP_BYTES, goal_above: bool =
     budget = ", ".join(f"{left:.0f} {name}" for name, left in head.budget_left.items())
     top = f"{PAGE_TITLE}\nHandover {head.index}, from {about['old_context']} to {about['new_context']}, "
     top += f"at {about['time']}, after turn {head.turn}."
-    top += f"{f' Budget left: {budget}.' * bool(budget)}\n\n{_PREAMBLE}"
+    if budget:
+        top += f" Budget left: {budget}."
+    top += f"\n\n{_PREAMBLE}"
+    blocker = facts.text("blocker")
+    next_step = facts.text("next")
     mandate = "None was given; see the user messages." if head.goal is None else fenced(head.goal)
     fixed = {
         "mandate": ["The first message above, word for word." if goal_above and len(mandate) > 400 else mandate],
         "rule": [
             fenced(note.text) if len(note.text.splitlines()) > 1 else f"- {note.text}" for note in facts.all("rule")
         ],
-        "blocker": [f"- {clip(text, cap // 18)}"] if (text := facts.text("blocker")) else [],
-        "next": [f"- {clip(text, cap // 12)}"] if (text := facts.text("next")) else [],
+        "blocker": [f"- {clip(blocker, cap // 18)}"] if blocker else [],
+        "next": [f"- {clip(next_step, cap // 12)}"] if next_step else [],
     }
     frame = _size(top) + 60 * len(HEADINGS) + sum(map(_size, fixed["blocker"] + fixed["next"]))
     sections = _fit(facts, max(0, cap - frame)) | fixed
@@ -182,7 +223,8 @@ def as_data(head: Head, facts: Facts) -> dict[str, Any]:
     def texts(kind: str) -> list[str]:
         return [note.text for note in facts.all(kind)]
 
-    plan, position = facts.one("plan"), facts.one("position")
+    plan = facts.one("plan")
+    position = facts.one("position")
     return {
         "format": 1,
         **head.as_data(),

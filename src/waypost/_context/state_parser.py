@@ -6,6 +6,7 @@ import json
 import os
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from waypost._base.errors import UsageError, warn
 from waypost._base.text import read_typed
@@ -41,7 +42,8 @@ Block = tuple[str, str]  # a form, at first "fence", "line" or "subheading", and
 def _blocks(text: str, path: object) -> Iterator[Block]:
     lines = iter(enumerate(text.split("\n"), 1))
     for number, line in lines:
-        if not (opening := re.fullmatch(r"\s{0,3}(`{3,}|~{3,})[^`]*", line)):
+        opening = re.fullmatch(r"\s{0,3}(`{3,}|~{3,})[^`]*", line)
+        if not opening:
             yield "line", line.rstrip()
             continue
         inside = []
@@ -59,69 +61,108 @@ def _kind_of(title: str) -> str | None:
 
 
 def _depth(line: str) -> int:
-    return len(marks[1]) if (marks := re.match(r"\s{0,3}(#{1,6})\s", line)) else 0
+    marks = re.match(r"\s{0,3}(#{1,6})\s", line)
+    return len(marks[1]) if marks else 0
 
 
 def _ends_in_title(blocks: list[Block], within: str) -> bool:
     """Whether an underline makes a heading of the last line. A section's only line, or a paragraph's last, is text."""
-    if not blocks or blocks[-1][0] != "line" or not (line := blocks[-1][1]) or _BULLET.match(line):
+    if not blocks:
+        return False
+    form, line = blocks[-1]
+    if form != "line" or not line or _BULLET.match(line):
         return False
     above = [text for _, text in blocks[:-1]]
     return bool(_kind_of(line) or within == "extra" or (any(above) and not above[-1]))
 
 
-def _sections(text: str, path: object) -> list[tuple[str, str, list[Block]]]:
-    """Each section's kind, title and blocks."""
-    sections: list[tuple[str, str, list[Block]]] = [("extra", "", [])]
+class _Section(NamedTuple):
+    kind: str
+    title: str
+    blocks: list[Block]
+
+
+def _sections(text: str, path: object) -> list[_Section]:
+    sections = [_Section("extra", "", [])]
     page = list(_blocks(text, path))
-    uses_marks = sum(1 for form, line in page if form == "line" and _depth(line) and _kind_of(line)) > 1
+    marked_headings = [line for form, line in page if form == "line" and _depth(line) and _kind_of(line)]
+    uses_marks = len(marked_headings) > 1
     for form, line in page:
-        within, heading, blocks = sections[-1]
-        is_label = not line.lstrip().startswith("#")
-        if form == "fence" or (within == "mandate" and uses_marks and is_label and _kind_of(line)):
+        within, _, blocks = sections[-1]
+        if form == "fence" or (within == "mandate" and uses_marks and _is_label(line) and _kind_of(line)):
             blocks.append((form, line))
         elif re.fullmatch(r"\s*(={3,}|-{3,})", line):  # an underlined heading, or a rule across the page
             if _ends_in_title(blocks, within):
                 title = blocks.pop()[1]
-                sections.append((_kind_of(title) or "extra", title, []))
-        elif (re.match(r"\s*(#|\*\*|__)", line) or line.endswith(":")) and (kind := _kind_of(line)):
-            sections.append((kind, line, []))
-        elif (
-            (inline := _INLINE.fullmatch(line))
-            and (kind := _kind_of(inline[1])) in ("mandate", "blocker", "next")
-            and not (within == "mandate" and _depth(heading) and (is_label or _depth(heading) < _depth(line)))
-        ):
-            sections.append((kind, inline[1], [("line", inline[2])]))
-        elif within in ("mandate", "rule") and 0 < _depth(heading) < _depth(line):
-            blocks.append(("subheading", line))  # as a note, what follows could be cut, and would bind nobody
-        elif _depth(line):
-            sections.append(("extra", line.strip("# \t"), []))
-        elif not _OURS.fullmatch(line.strip()):
-            blocks.append((form, line))
+                sections.append(_Section(_kind_of(title) or "extra", title, []))
+        else:
+            _add_line(sections, line)
     return sections
+
+
+def _is_label(line: str) -> bool:
+    """As `Plan:` is, and `## Plan` is not."""
+    return not line.lstrip().startswith("#")
+
+
+def _add_line(sections: list[_Section], line: str) -> None:
+    current = sections[-1]
+    if opened := _known_heading(line) or _inline_heading(line, current):
+        sections.append(opened)
+    elif current.kind in ("mandate", "rule") and 0 < _depth(current.title) < _depth(line):
+        current.blocks.append(("subheading", line))  # as a note, what follows could be cut, and would bind nobody
+    elif _depth(line):
+        sections.append(_Section("extra", line.strip("# \t"), []))
+    elif not _OURS.fullmatch(line.strip()):
+        current.blocks.append(("line", line))
+
+
+def _known_heading(line: str) -> _Section | None:
+    if not (re.match(r"\s*(#|\*\*|__)", line) or line.endswith(":")):
+        return None
+    kind = _kind_of(line)
+    return _Section(kind, line, []) if kind else None
+
+
+def _inline_heading(line: str, current: _Section) -> _Section | None:
+    """A heading with its text beside it, as in `**Goal:** ship it`."""
+    inline = _INLINE.fullmatch(line)
+    if not inline:
+        return None
+    kind = _kind_of(inline[1])
+    if kind not in ("mandate", "blocker", "next"):
+        return None
+    depth = _depth(current.title)
+    if current.kind == "mandate" and depth and (_is_label(line) or depth < _depth(line)):
+        return None  # it is a part of the mandate
+    return _Section(kind, inline[1], [("line", inline[2])])
 
 
 def _items(blocks: list[Block]) -> list[Block]:
     """A "bullet", with all that is nested in it or that it introduces, a "fence" or a "paragraph" is one item."""
     items: list[Block] = []
-    runs_on, topic, indent = False, "", 0
+    runs_on = False
+    topic = ""
+    indent = 0
 
     def extend(text: str) -> None:
         items[-1] = (items[-1][0], items[-1][1] + text)
 
     for form, line in blocks:
         in_bullet = bool(items) and items[-1][0] == "bullet"
+        bullet = _BULLET.match(line)
         if form == "fence" and in_bullet and items[-1][1].endswith(":"):
             extend(f"\n{fenced(line)}")
         elif form == "fence":
             items.append((form, line))
         elif form == "subheading":
             topic = line.strip("#: \t") + ": "
-        elif (bullet := _BULLET.match(line)) and in_bullet and len(bullet[1].expandtabs(4)) > indent + 1:
+        elif bullet and in_bullet and len(bullet[1].expandtabs(4)) > indent + 1:
             extend(f"\n{line}")
         elif bullet:
             indent = len(bullet[1].expandtabs(4))
-            items.append(("bullet", "" if _OURS.fullmatch(item := line[bullet.end() :]) else topic + item))
+            item = line[bullet.end() :]
+            items.append(("bullet", "" if _OURS.fullmatch(item) else topic + item))
         elif line.strip() and runs_on:
             extend(" " + line.strip())
         elif line.strip():
@@ -137,8 +178,11 @@ def _entries(kind: str, items: list[Block]) -> tuple[list[str], list[str]]:
     has_bullets = any(form == "bullet" for form, _ in items)
     for form, text in items:
         box = _BOX.match(text) if form == "bullet" else None
-        text, ticked = (text[box.end() :], box[1] != " ") if box else (text, False)
-        beside = has_bullets or (entries and kind in ("blocker", "next"))
+        ticked = False
+        if box:
+            text = text[box.end() :]
+            ticked = box[1] != " "
+        beside = has_bullets or (bool(entries) and kind in ("blocker", "next"))
         if form == "paragraph" and beside and kind not in ("rule", "user"):
             remarks.append(text)
         elif kind == "milestone" and box and not ticked:
@@ -167,29 +211,59 @@ def _user_notes(items: list[str]) -> Iterator[Note]:
 
 
 def _notes(kind: str, items: list[str]) -> Iterator[Note]:
-    if kind == "plan" and items:
+    if not items:
+        return
+    if kind == "plan":
         now = next((n for n, item in enumerate(items, 1) if not item.startswith("[done]")), len(items) + 1)
         yield Note("plan", "", {"steps": [re.sub(r"^\[(done|now)\] ", "", item) for item in items]})
         yield Note("position", "", {"step": now})
-    elif kind in ("blocker", "next") and items:
+    elif kind in ("blocker", "next"):
         yield Note(kind, "; ".join(items))
-    for item in items if kind not in ("plan", "blocker", "next") else ():
-        if kind == "milestone":  # this run's journal has no evidence for it
-            yield Note(kind, re.sub(r"^\[(verified|claimed)\] | \(evidence: .*\)$", "", item))
-        elif kind == "decision":
-            text, because, reason = item.partition(" (because: ")
-            yield Note(kind, text, {"reason": reason.removesuffix(")") if because else ""})
-        elif kind == "artifact":
-            digest = re.search(r"\s+sha256:([0-9a-f]+)$", item)
-            yield Note(
-                kind, _unquoted(item[: digest.start()] if digest else item), {"sha256": digest[1] if digest else ""}
-            )
-        elif kind == "assumption":  # its check is code, which a file cannot carry
-            yield Note("extra", f"Assumed earlier, and not checked since: {item}")
-        elif kind == "call":  # a #N of the run that wrote the file would name another message here
-            yield Note(kind, re.sub(r"^#\d+ ", "", item))
-        else:
-            yield Note(kind, _unquoted(item) if kind in ("file", "reply") else item)
+    elif kind == "user":
+        yield from _user_notes(items)
+    else:
+        for item in items:
+            yield _note(kind, item)
+
+
+def _note(kind: str, item: str) -> Note:
+    if kind == "milestone":  # this run's journal has no evidence for it
+        return Note(kind, re.sub(r"^\[(verified|claimed)\] | \(evidence: .*\)$", "", item))
+    if kind == "decision":
+        text, _, reason = item.partition(" (because: ")
+        return Note(kind, text, {"reason": reason.removesuffix(")")})
+    if kind == "artifact":
+        if digest := re.search(r"\s+sha256:([0-9a-f]+)$", item):
+            return Note(kind, _unquoted(item[: digest.start()]), {"sha256": digest[1]})
+        return Note(kind, _unquoted(item), {"sha256": ""})
+    if kind == "assumption":  # its check is code, which a file cannot carry
+        return Note("extra", f"Assumed earlier, and not checked since: {item}")
+    if kind == "call":  # a #N of the run that wrote the file would name another message here
+        return Note(kind, re.sub(r"^#\d+ ", "", item))
+    return Note(kind, _unquoted(item) if kind in ("file", "reply") else item)
+
+
+def _mandate(blocks: list[Block], *, generated: bool) -> tuple[str, str]:
+    """The mandate, and any words of the user's that stand beside it.
+
+    A fence that we wrote holds the whole mandate. One that a person put after some words is a part of it.
+    """
+    fences = [text for form, text in blocks if form == "fence"]
+    opens_with_fence = next((form for form, text in blocks if text), "") == "fence"
+    if len(fences) == 1 and (generated or opens_with_fence):
+        return fences[0], "\n".join(text for form, text in blocks if form != "fence").strip()
+    return "\n".join(fenced(text) if form == "fence" else text for form, text in blocks).strip(), ""
+
+
+def _section_notes(section: _Section) -> list[Note]:
+    kind, title, blocks = section
+    if kind != "extra":
+        entries, remarks = _entries(kind, _items(blocks))
+        return [*_notes(kind, entries), *(Note("extra", text) for text in remarks)]
+    text = "\n".join(text for _, text in blocks if not _HEADER.match(text)).strip()
+    if title.strip("# ").casefold() not in ("", "state", "state.md", "notes"):
+        text = f"{title}:\n{text}" if text else title
+    return [Note("extra", text)] if text else []
 
 
 def read_state_file(path: str | os.PathLike[str]) -> tuple[str, list[Note]]:
@@ -201,26 +275,16 @@ def read_state_file(path: str | os.PathLike[str]) -> tuple[str, list[Note]]:
     generated = any(_HEADER.match(text) for _, _, blocks in sections for _, text in blocks)
     if _POINTER.search(page) or re.search(r"^\(\d+ more: recall ", page, re.MULTILINE):
         warn(f"{path} leaves some things to `recall`, which cannot reach the old run. Paste them in, or fork that run.")
-    for kind, title, blocks in sections:
-        fences = [text for form, text in blocks if form == "fence"]
-        prose = [text for form, text in blocks if form != "fence"]
-        opens_with_fence = next((form for form, text in blocks if text), "") == "fence"
-        # A fence that we wrote holds the whole mandate. One that a person put after some words is a part of it.
-        if kind == "mandate" and len(fences) == 1 and (generated or opens_with_fence):
-            mandate.append(fences[0])
-            notes += [Note("user", text) for text in ["\n".join(prose).strip()] if text]
-        elif kind == "mandate":
-            mandate.append("\n".join(fenced(text) if form == "fence" else text for form, text in blocks).strip())
-        elif kind == "extra":
-            text = "\n".join(text for _, text in blocks if not _HEADER.match(text)).strip()
-            if title.strip("# ").casefold() not in ("", "state", "state.md", "notes"):
-                text = f"{title}:\n{text}" if text else title
-            notes += [Note("extra", text)] if text else []
+    for section in sections:
+        if section.kind == "mandate":
+            text, beside = _mandate(section.blocks, generated=generated)
+            mandate.append(text)
+            if beside:
+                notes.append(Note("user", beside))
         else:
-            entries, remarks = _entries(kind, _items(blocks))
-            notes += _user_notes(entries) if kind == "user" else _notes(kind, entries)
-            notes += [Note("extra", text) for text in remarks]
-    if not (goal := "\n\n".join(filter(str.strip, mandate))):
+            notes += _section_notes(section)
+    goal = "\n\n".join(filter(str.strip, mandate))
+    if not goal:
         raise UsageError(f"The state file {path} has no mandate. Add a '## Mandate' heading with the goal under it.")
     for number, note in enumerate((note for note in notes if note.kind == "user"), 1):
         note.detail = note.detail | {"name": f"given-{number}"}

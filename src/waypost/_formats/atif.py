@@ -41,14 +41,16 @@ def read(trajectory: Json) -> Transcript:
     transcript = Transcript("atif")
     transcript.dialect = "openai"
     agent = trajectory.get("agent")
+    usual_model = agent.get("model_name") if isinstance(agent, dict) else None
     for number, step in enumerate(_objects(trajectory.get("steps"), "its steps"), 1):
-        where, source = f"step {number}", step.get("source")
+        where = f"step {number}"
+        source = step.get("source")
         text = _content(step.get("message"), where)
         if source == "agent":
             turn = transcript.add(_reply(step, text, where))
             turn.input_tokens = count(step.get("metrics"), "prompt_tokens")
             turn.output_tokens = count(step.get("metrics"), "completion_tokens")
-            turn.model = str(step.get("model_name") or (isinstance(agent, dict) and agent.get("model_name")) or "")
+            turn.model = str(step.get("model_name") or usual_model or "")
         elif source not in ("user", "system"):
             raise Malformed(f"{where} has the source {source!r:.40}, which is none of system, user, agent")
         elif source == "system" and number == 1:
@@ -70,11 +72,14 @@ def _reply(step: Json, text: str, where: str) -> Json:
 
 
 def _observe(transcript: Transcript, step: Json, where: str) -> None:
-    if not isinstance(observation := step.get("observation") or {}, dict):
+    observation = step.get("observation") or {}
+    if not isinstance(observation, dict):
         raise Malformed(f"the observation of {where} is not an object")
     for result in _objects(observation.get("results"), f"the results of {where}"):
-        id, text = result.get("source_call_id"), _content(result.get("content"), where)
-        if id is None and step["source"] == "agent" and len(due := transcript.turns[-1].unanswered) == 1:
+        id = result.get("source_call_id")
+        text = _content(result.get("content"), where)
+        due = transcript.turns[-1].unanswered
+        if id is None and step["source"] == "agent" and len(due) == 1:
             id = due[0].provider_id
         if id is not None:
             transcript.add({"role": "tool", "tool_call_id": id, "content": text})
@@ -102,12 +107,12 @@ def _agent_step(turn: Turn) -> Json:
     results = [{"source_call_id": str(id), "content": text} for m in turn.results for id, text in results_in(m)]
     metrics = {"prompt_tokens": turn.input_tokens, "completion_tokens": turn.output_tokens}
     optional = {
-        "timestamp": turn.time and datetime.fromtimestamp(turn.time, UTC).isoformat(),
+        "timestamp": datetime.fromtimestamp(turn.time, UTC).isoformat() if turn.time else None,
         "model_name": turn.model,
         "reasoning_content": "\n".join(filter(None, map(_reasoning, turn.reply))),
         "tool_calls": calls,
-        "observation": results and {"results": results},
-        "metrics": any(metrics.values()) and metrics,
+        "observation": {"results": results} if results else None,
+        "metrics": metrics if any(metrics.values()) else None,
     }
     said = "".join(map(text_of, turn.reply))
     return {"source": "agent", "message": said} | {name: value for name, value in optional.items() if value}
@@ -116,7 +121,8 @@ def _agent_step(turn: Turn) -> Json:
 def write(transcript: Transcript, id: str, input_tokens: int, output_tokens: int) -> Json:
     steps = [{"source": "system", "message": text_of({"content": transcript.system})}] if transcript.system else []
     for turn in transcript.turns:
-        steps += [_agent_step(turn)] if turn.reply else []
+        if turn.reply:
+            steps.append(_agent_step(turn))
         steps += [{"source": "user" if o == USER else "system", "message": text_of(m)} for m, o in turn.after]
     model = transcript.turns[-1].model
     return {

@@ -31,16 +31,21 @@ def tokens_of(message: Json) -> tuple[int, int]:
 
 
 def _text(entry: Json, *names: str) -> str:
-    return next((value for name in names if isinstance(value := entry.get(name), str)), "")
+    values = (entry.get(name) for name in names)
+    return next((value for value in values if isinstance(value, str)), "")
 
 
 def _last_branch(entries: list[Json], lines: list[Json]) -> list[Json]:
     """Going back in Claude Code leaves the abandoned lines in the file."""
-    places = {name: at for at, entry in reversed(list(enumerate(entries))) if (name := _text(entry, "uuid"))}
+    places: dict[str, int] = {}
+    for at, entry in enumerate(entries):
+        if name := _text(entry, "uuid"):
+            places.setdefault(name, at)
     at = start = places.get(_text(lines[-1], "uuid"), len(entries))
     path: set[int] = set()
     while at < len(entries) and at not in path:
-        path.add(start := at)
+        path.add(at)
+        start = at
         at = places.get(_text(entries[at], "parentUuid", "logicalParentUuid"), len(entries))
     # Where the chain breaks off, nothing says that the lines before were abandoned.
     kept = {id(entry) for at, entry in enumerate(entries) if at in path or at < start}
@@ -51,21 +56,34 @@ def _last_branch(entries: list[Json], lines: list[Json]) -> list[Json]:
     return [line for line in lines if id(line) in kept or calls.intersection(map(repr, answered(line["message"])))]
 
 
-def read(entries: list[tuple[str, Any]]) -> Transcript:
-    transcript, seen, lines = Transcript("claude-code"), set(), []
-    transcript.dialect = "anthropic"
+def _message_lines(entries: list[tuple[str, Any]]) -> list[Json]:
+    """Checked, and each only once."""
+    lines: dict[str, Json] = {}
     for where, entry in entries:
         if not isinstance(entry, dict):
             raise Malformed(f"{where} is not a JSON object")
-        if is_line(entry) and (name := _text(entry, "uuid") or where) not in seen:
+        name = _text(entry, "uuid") or where
+        if is_line(entry) and name not in lines:
             check_message(where, entry["message"])
-            seen.add(name)
-            lines.append(entry)
+            lines[name] = entry
+    return list(lines.values())
+
+
+def read(entries: list[tuple[str, Any]]) -> Transcript:
+    transcript = Transcript("claude-code")
+    transcript.dialect = "anthropic"
+    lines = _message_lines(entries)
     main = [line for line in lines if not line.get("isSidechain")] or lines  # a sub-agent's own file has only those
     branch = _last_branch([entry for _, entry in entries], main)
     for dropped, what in ((len(lines) - len(main), "side chains"), (len(main) - len(branch), "abandoned branches")):
         if dropped:
             transcript.remarks.append(f"Left out {dropped} line(s) of {what}.")
+    _add_lines(transcript, branch)
+    return transcript
+
+
+def _add_lines(transcript: Transcript, branch: list[Json]) -> None:
+    """The lines of one reply are joined, at the place of the first."""
     replies: dict[object, list[Json]] = {}
     for line in branch:
         if line["type"] == "assistant" and not is_synthetic(line):
@@ -77,5 +95,5 @@ def read(entries: list[tuple[str, Any]]) -> Transcript:
             transcript.add({"role": "user", "content": message.get("content") or ""}, origin)
         elif parts := replies.pop(_text(message, "id") or id(line), None):
             turn = transcript.add({"role": "assistant", "content": [b for part in parts for b in blocks_of(part)]})
-            (turn.input_tokens, turn.output_tokens), turn.model = tokens_of(parts[-1]), _text(message, "model")
-    return transcript
+            turn.input_tokens, turn.output_tokens = tokens_of(parts[-1])
+            turn.model = _text(message, "model")

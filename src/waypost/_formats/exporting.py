@@ -15,23 +15,29 @@ FORMATS = ("atif", "chat")
 
 
 def _transcripts(records: Iterable[Record], *, per_context: bool) -> list[Transcript]:
-    found, before, setup = [Transcript("")], Progress(), Setup()
+    found = [Transcript("")]
+    before = Progress()
+    setup = Setup()
     for record in records:
-        setup, progress = record.setup or setup, record.progress or before
+        setup = record.setup or setup
+        progress = record.progress or before
         messages = list(zip(record.messages, record.origins, strict=True))
         if record.keyframe and per_context:
             found.append(Transcript(""))
         elif record.keyframe:  # only STATE.md is new
             messages = [pair for pair in messages if pair[1] == WAYPOST][:1]
         transcript = found[-1]
-        transcript.system, known = setup.system, len(transcript.turns)
+        transcript.system = setup.system
+        known = len(transcript.turns)
         for message, origin in messages:
             if origin == MODEL and progress.turn == before.turn and transcript.turns[-1].reply:
                 transcript.extend(transcript.turns[-1], message)  # a reply that was mirrored in parts
             else:
                 transcript.add(message, origin)
-        for turn in (new := transcript.turns[known:]):
-            turn.time, turn.model = record.time, setup.versions.get("model", "")
+        new = transcript.turns[known:]
+        for turn in new:
+            turn.time = record.time
+            turn.model = setup.versions.get("model", "")
             if len(new) == 1:  # the journal has only the sum for replies that share a checkpoint
                 turn.input_tokens = progress.input_tokens - before.input_tokens
                 turn.output_tokens = progress.output_tokens - before.output_tokens
@@ -40,7 +46,14 @@ def _transcripts(records: Iterable[Record], *, per_context: bool) -> list[Transc
 
 
 def export_transcript(store: Store, id: str, *, format: str, at: int | str | None = None) -> str:
-    """The history that leads to a checkpoint: one ATIF trajectory, or a line of chat messages for each context."""
+    """Return a run's history as text that other tools read.
+
+    Args:
+        store: Where the run is.
+        id: The run.
+        format: `atif` for one ATIF trajectory, or `chat` for a line of chat messages for each context.
+        at: The SEQ or label of the checkpoint that it ends at; by default the latest.
+    """
     if format not in FORMATS:
         raise UsageError(f"There is no transcript format {format!r:.60}. Use one of {', '.join(FORMATS)}.")
     view = store.read(id, at)

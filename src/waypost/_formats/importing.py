@@ -48,9 +48,13 @@ def _read_text(path: Path) -> str:
 def _parse(text: str, remarks: list[str]) -> list[tuple[str, Any]]:
     """The file's JSON values, however they are spread over its lines."""
     values: list[tuple[str, Any]] = []
-    decode, line, start, end = json.JSONDecoder().raw_decode, 1, 0, 0
+    decode = json.JSONDecoder().raw_decode
+    line = 1
+    start = 0
+    end = 0
     while found := _NOT_FILLER.search(text, end):
-        line, start = line + text.count("\n", start, found.start()), found.start()
+        line = line + text.count("\n", start, found.start())
+        start = found.start()
         try:
             value, end = decode(text, start)
         except json.JSONDecodeError as error:
@@ -59,7 +63,8 @@ def _parse(text: str, remarks: list[str]) -> list[tuple[str, Any]]:
                 break
             where = f"at column {error.colno}" if error.lineno == line else f"by line {error.lineno}"
             if not values:
-                line, where = error.lineno, f"at column {error.colno}"
+                line = error.lineno
+                where = f"at column {error.colno}"
             raise Malformed(f"line {line} is not JSON {where} ({error.msg})") from None
         values.append((f"line {line}", value))
     return values
@@ -68,14 +73,17 @@ def _parse(text: str, remarks: list[str]) -> list[tuple[str, Any]]:
 def _recognise(values: list[tuple[str, Any]], system: Any = None) -> Transcript:
     if any(claude_code.is_line(value) for _, value in values):
         return claude_code.read(values)
-    if not (whole := next((where for where, value in values if _is_conversation(value)), "")):
+    whole = next((where for where, value in values if _is_conversation(value)), "")
+    if not whole:
         return message_lists.read(values, system)
     if len(values) > 1:
         raise Malformed(f"{whole} is a whole conversation, and a run holds only one. Give each its own file")
-    if atif.is_trajectory(value := values[0][1]):
+    value = values[0][1]
+    if atif.is_trajectory(value):
         return atif.read(value)
     if isinstance(value, dict):
-        value, system = value[_list_name(value)], value.get("system") or value.get("instructions")
+        system = value.get("system") or value.get("instructions")
+        value = value[_list_name(value)]
     if not isinstance(value, list):
         raise Malformed("its messages are not a list")
     entries = [(f"{'item' if _is_conversation(item) else 'message'} {n}", item) for n, item in enumerate(value, 1)]
@@ -118,7 +126,8 @@ def read(path: Path) -> Transcript:
 def _results(turn: Turn) -> list[Json]:
     merged: list[Json] = []
     for result in [*turn.results, *(result_message(call, NO_RESULT, failed=True) for call in turn.unanswered)]:
-        if merged and (joined := join_results(merged[-1], result)):
+        joined = join_results(merged[-1], result) if merged else None
+        if joined:
             merged[-1] = joined
         else:
             merged.append(result)
@@ -127,7 +136,8 @@ def _results(turn: Turn) -> list[Json]:
 
 def _write(session: Session, transcript: Transcript, source: str) -> None:
     """`Progress.reply` stays empty throughout, so at no checkpoint is a call open."""
-    fold, hide = session.fold, session.secrets.hide
+    fold = session.fold
+    hide = session.secrets.hide
     said = (text_of(message) for turn in transcript.turns for message, origin in turn.after if origin == USER)
     fold.trace = session.staged.trace = new_trace()
     configure(session)
@@ -138,8 +148,10 @@ def _write(session: Session, transcript: Transcript, source: str) -> None:
         options={"imported": {"format": transcript.format, "file": hide(source)}},
     )
     for turn in transcript.turns:
-        results, progress = _results(turn), fold.progress
-        progress.turn += bool(turn.reply)
+        results = _results(turn)
+        progress = fold.progress
+        if turn.reply:
+            progress.turn += 1
         progress.input_tokens += turn.input_tokens
         progress.output_tokens += turn.output_tokens
         if turn.model:
@@ -151,9 +163,18 @@ def _write(session: Session, transcript: Transcript, source: str) -> None:
 
 
 def import_transcript(store: Store, path: str | os.PathLike[str], *, id: str | None = None) -> str:
-    """Make a run of the file, whole or not at all, and return its id: by default, the file's name."""
-    path, storage = Path(path), store._storage
-    id = check_id(re.sub(r"[^\w.-]+", "-", path.stem).lstrip("-.")[:128] or "imported" if id is None else id)
+    """Make a run of another agent's transcript, whole or not at all, and return its id. None of its calls is run.
+
+    Args:
+        store: Where to put the run.
+        path: A list of OpenAI or Anthropic messages, a Claude Code log or an ATIF trajectory.
+        id: The new run's; by default the file's name.
+    """
+    path = Path(path)
+    storage = store._storage
+    if id is None:
+        id = re.sub(r"[^\w.-]+", "-", path.stem).lstrip("-.")[:128] or "imported"
+    id = check_id(id)
     transcript = read(path)
     run, lease = storage.catalog.own(id, create=True)
     try:

@@ -46,5 +46,7 @@ def read(entries: Iterable[tuple[str, Any]], system: Any = None) -> Transcript:
                 continue
             turn = transcript.add(part, WAYPOST if instructs or part.get("role") == "function" else USER)
             if reply:
-                turn.input_tokens, turn.output_tokens, turn.model = reply.input_tokens, reply.output_tokens, reply.model
+                turn.input_tokens = reply.input_tokens
+                turn.output_tokens = reply.output_tokens
+                turn.model = reply.model
     return transcript

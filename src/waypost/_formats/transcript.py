@@ -34,6 +34,15 @@ def count(source: Any, *names: str) -> int:
     return sum(value for value in found if type(value) is int and 0 <= value < 1 << 40)
 
 
+def _continues(turn: Turn, message: Json) -> bool:
+    """One Responses reply is several items. In the other dialects each message is a reply."""
+    if not turn.reply or turn.results or turn.after:
+        return False
+    if "type" not in message or "type" not in turn.reply[-1]:
+        return False
+    return message["type"] != "message" or dialect_of(message) == "openai-responses"
+
+
 class Transcript:
     def __init__(self, format: str) -> None:
         self.format = format
@@ -47,10 +56,9 @@ class Transcript:
         """Take any message in a provider's form, and return the turn that it joined."""
         last = self.turns[-1]
         if is_from_model(message):
-            # One Responses reply is several items. In the other dialects each message is a reply.
-            item = "type" in message and last.reply and "type" in last.reply[-1] and not (last.results or last.after)
-            if not item or (message["type"] == "message" and dialect_of(message) != "openai-responses"):
-                self.turns.append(last := Turn())
+            if not _continues(last, message):
+                last = Turn()
+                self.turns.append(last)
             self.extend(last, message)
         elif not results_in(message):
             last.after.append((message, origin))

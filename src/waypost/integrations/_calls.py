@@ -18,7 +18,8 @@ _current: ContextVar[Call | None] = ContextVar("waypost_call", default=None)
 
 def current_call() -> Call:
     """Inside a framework's tool, its `Call`: `key` is the idempotency key, the same on every attempt."""
-    if (call := _current.get()) is None:
+    call = _current.get()
+    if call is None:
         raise UsageError("No tool call of a waypost integration is running here. Call current_call() inside a tool.")
     return call
 

@@ -85,7 +85,8 @@ class _Queue:
         mine: Future[None] = Future()
         mine.set_running_or_notify_cancel()  # so that a cancelled waiter cannot cancel it
         with self._lock:
-            ahead, self._last = self._last, mine
+            ahead = self._last
+            self._last = mine
         try:
             yield ahead
         finally:
@@ -109,7 +110,8 @@ class Host:
     def __init__(self, store: AnyStore, id: str, framework: str, options: RunOptions) -> None:
         self.run = opened(store).run(id, **options)
         self.session = session = self.run._session
-        self.framework, self.lock = framework, session.lock
+        self.framework = framework
+        self.lock = session.lock
         self._queue = _Queue()
         self._arrivals: dict[str, threading.Event] = {}
         self._results: dict[str, Result] = {}
@@ -152,9 +154,12 @@ class Host:
 
     def stage_reply(self, name: str, reply: Reply) -> None:
         """Its calls get the ids `name.1`, `name.2` and so on."""
-        session, progress = self.session, self.session.fold.progress
+        session = self.session
+        progress = self.session.fold.progress
         progress.turn += 1
-        progress.reply, progress.reply_at, progress.ending = name, len(session.fold.messages), ""
+        progress.reply = name
+        progress.reply_at = len(session.fold.messages)
+        progress.ending = ""
         session.count_spending(reply)
         progress.context_tokens = reply.input_tokens + reply.output_tokens
         session.stage(session.secrets.hide(as_data(reply.messages)), MODEL * len(reply.messages))
@@ -165,7 +170,8 @@ class Host:
 
     def stage_message(self, message: dict[str, Any]) -> None:
         """The user's words, or a result that the framework made itself. One that answers no open call is known."""
-        session, ids = self.session, answered(message)
+        session = self.session
+        ids = answered(message)
         if ids and not any(call.provider_id in ids for call in session.open):
             return
         session.stage([session.secrets.hide(as_data(message))], TOOL if ids else USER)
@@ -179,7 +185,8 @@ class Host:
                 if note.kind == "native":
                     self._natives[note.detail["call"]] = note.detail["result"]
                 elif note.kind == "outcome":
-                    call, status = note.detail["call"], note.detail["status"]
+                    call = note.detail["call"]
+                    status = note.detail["status"]
                     self._results[call] = Result(status == "done", note.detail["result"], self._natives.pop(call, None))
             self._notes_read = len(notes)
             return self._results.get(id)
@@ -242,9 +249,8 @@ class Host:
         session.check_open()
         if known := self.result(call.id):
             return known
-        unsettled = session.fold.progress.pending and tool and tool.effect != "read" and not session.pending(call.id)
-        if unsettled and any(c.status != "pending" for c in open_calls(session.fold, live=bool(session.running))):
-            raise waiting(session)  # no new effect starts behind a hold
+        if tool and tool.effect != "read" and self._is_behind_a_hold(call):
+            raise waiting(session)  # no new effect starts there
         problem = "" if tool else "The conversation went on before this call could finish."
         with contextlib.closing(settle(session, Job(session, call, tool, problem))) as steps:
             outcomes: Any = None
@@ -264,11 +270,18 @@ class Host:
                     self._suspend(call)
                     raise outcomes[0].error
                 if attempt.native is not None:
-                    native, attempt.native = session.secrets.hide(attempt.native), None
+                    native = session.secrets.hide(attempt.native)
+                    attempt.native = None
                     session.stage_note(Note("native", detail={"call": call.id, "result": native}))
         known = self.result(call.id)
         assert known
         return known
+
+    def _is_behind_a_hold(self, call: ToolCall) -> bool:
+        session = self.session
+        if not session.fold.progress.pending or session.pending(call.id):
+            return False
+        return any(other.status != "pending" for other in open_calls(session.fold, live=bool(session.running)))
 
     def _suspend(self, call: ToolCall) -> None:
         """The tool itself asked to be run again from its start, so that is no repeat. It keeps its key."""

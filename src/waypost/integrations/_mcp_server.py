@@ -94,7 +94,9 @@ class _Keeper:
     """Owns the run only for the length of a call, so the command and other clients can use it in between."""
 
     def __init__(self, store: Store, id: str, workspace: Path) -> None:
-        self._store, self._id, self._workspace = store, id, workspace
+        self._store = store
+        self._id = id
+        self._workspace = workspace
         self._lock = threading.Lock()
 
     def _open(self) -> Run:
@@ -105,12 +107,14 @@ class _Keeper:
         return run
 
     def call(self, name: str, arguments: dict[str, Any]) -> str:
-        if (wanted := _TOOLS.get(name)) is None:
+        wanted = _TOOLS.get(name)
+        if wanted is None:
             raise BadArguments(f"There is no tool {name!r}. The tools are: {', '.join(_TOOLS)}.")
         bound = wanted._signature.bind(arguments)
         with self._lock:
             run = self._open()
-            session, call = run._session, Call("", run.workspace, self._store)
+            session = run._session
+            call = Call("", run.workspace, self._store)
             call._session = session
             try:
                 text: str = wanted(call, **bound)
@@ -133,9 +137,11 @@ async def serve(store: Store, id: str, workspace: Path) -> None:
 
     async def call_tool(context: Any, params: types.CallToolRequestParams) -> types.CallToolResult:
         try:
-            text, failed = await off_loop(lambda: keeper.call(params.name, params.arguments or {})), False
+            text = await off_loop(lambda: keeper.call(params.name, params.arguments or {}))
+            failed = False
         except (WaypostError, BadArguments) as error:
-            text, failed = describe(error).removeprefix("BadArguments: "), True
+            text = describe(error).removeprefix("BadArguments: ")
+            failed = True
         return types.CallToolResult(content=[types.TextContent(text=text)], is_error=failed)
 
     server: Server[Any] = Server(

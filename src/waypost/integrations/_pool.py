@@ -108,7 +108,8 @@ class Pool(Generic[H]):
 
     @contextlib.contextmanager
     def use(self, id: str, open: Callable[[], H]) -> Iterator[H]:
-        host, error = self.take(id, open), None
+        host = self.take(id, open)
+        error = None
         try:
             yield host
         except BaseException as raised:
@@ -138,12 +139,16 @@ class Pool(Generic[H]):
 
     def release(self, id: str) -> None:
         """Let the run go, unless it is in use."""
-        if not (slot := self._slots.get(id)) or slot.users:
+        slot = self._slots.get(id)
+        if not slot or slot.users:
             return
         with slot.lock:
             if slot.users:
                 return
-            host, error, slot.host, slot.error = slot.host, slot.error, None, None
+            host = slot.host
+            error = slot.error
+            slot.host = None
+            slot.error = None
             try:
                 if host:
                     host.close(error)

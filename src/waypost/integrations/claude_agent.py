@@ -27,6 +27,7 @@ __all__ = ["WaypostSessionStore"]
 
 _FRAMEWORK = "claude-agent"
 _EVENTS: tuple[HookEvent, ...] = ("UserPromptSubmit", "PreToolUse", "PostToolUse", "PostToolUseFailure", "Stop")
+_WHEN = {"UserPromptSubmit": "at a prompt", "PreToolUse": "before", "Stop": "at the end"}
 
 
 def _transcripts(fold: Fold | None) -> dict[str, list[Any]]:
@@ -54,7 +55,8 @@ class _Mirror(Host):
         self._counted = {reply["id"]: claude_code.tokens_of(reply) for reply in replies if reply.get("id")}
 
     def add(self, key: SessionKey, entries: list[Any]) -> None:
-        subpath, new = key.get("subpath") or "", []
+        subpath = key.get("subpath") or ""
+        new = []
         for entry in entries:
             if not entry.get("uuid") or (subpath, entry["uuid"]) not in self._stored:  # the SDK retries batches
                 self._stored.add((subpath, entry.get("uuid")))
@@ -71,19 +73,26 @@ class _Mirror(Host):
 
     def _show(self, line: dict[str, Any]) -> None:
         """The calls are history here: `Progress.reply` stays empty."""
-        session, message = self.session, line["message"]
-        progress, hide = session.fold.progress, session.secrets.hide
+        session = self.session
+        message = line["message"]
+        progress = session.fold.progress
+        hide = session.secrets.hide
         if line["type"] == "user":
-            aside = line.get("isMeta") or line.get("isCompactSummary")
-            origin = TOOL if answered(message) else WAYPOST if aside else USER
+            origin = USER
+            if answered(message):
+                origin = TOOL
+            elif line.get("isMeta") or line.get("isCompactSummary"):
+                origin = WAYPOST
             session.stage([hide({"role": "user", "content": message.get("content") or ""})], origin)
         elif not claude_code.is_synthetic(line):
-            tokens, before = claude_code.tokens_of(message), self._counted.get(message.get("id"))
+            tokens = claude_code.tokens_of(message)
+            before = self._counted.get(message.get("id"))
             self._counted[message.get("id")] = tokens  # each line of a reply repeats its usage so far
             progress.turn += before is None
             progress.input_tokens += tokens[0] - (before or (0, 0))[0]
             progress.output_tokens += tokens[1] - (before or (0, 0))[1]
-            blocks, staged = hide(claude_code.blocks_of(message)), session.staged
+            blocks = hide(claude_code.blocks_of(message))
+            staged = session.staged
             if before and staged.origins.endswith(MODEL):
                 staged.messages[-1]["content"] += blocks
             else:
@@ -104,12 +113,14 @@ class WaypostSessionStore:
     """A `SessionStore` in which a session is the run of the same id. `attach` adds it, with its hooks, to options.
 
     Args:
+        store: A `Store` or an `AsyncStore`.
         options: Those of `Store.run`. With `workspace`, the folder is snapshotted around every tool call.
     """
 
     def __init__(self, store: AnyStore, **options: Unpack[RunOptions]) -> None:
         check_setup(store, options)
-        self._store, self._options = store, options
+        self._store = store
+        self._options = options
         self._options |= {"wait": options.get("wait", WAIT_SECONDS), "dialect": "anthropic"}
         self._pool: Pool[_Mirror] = Pool(one_folder=options.get("workspace") is not None)
         self._working: set[str] = set()  # the runs that are held from a prompt until the agent stops
@@ -140,9 +151,11 @@ class WaypostSessionStore:
 
     def _id(self, key: SessionKey | SessionListSubkeysKey) -> str:
         """The session's own id, unless another project has a session of that name."""
-        project, session = key["project_key"], key["session_id"]
+        project = key["project_key"]
+        session = key["session_id"]
         if self._ids.get(session, ("",))[0] != project:
-            plain, apart = run_id(session), run_id(f"{session}-{name_for(project)}")
+            plain = run_id(session)
+            apart = run_id(f"{session}-{name_for(project)}")
             fold = self._fold(plain)
             if not fold:
                 return apart if self._fold(apart) else plain
@@ -166,18 +179,19 @@ class WaypostSessionStore:
         return {}
 
     def _snapshot(self, event: dict[str, Any]) -> None:
-        name, known = event["hook_event_name"], self._ids.get(event["session_id"])
+        name = event["hook_event_name"]
+        known = self._ids.get(event["session_id"])
         id = known[1] if known else run_id(event["session_id"])
         with self._writing(id) as mirror:
             if id not in self._working:
                 self._working.add(id)
                 self._pool.take(id, self._opener(id))
-            mirror.is_working, session = name != "Stop", mirror.session
+            mirror.is_working = name != "Stop"
+            session = mirror.session
             if session.fold.progress.tree != session.snapshot() or name != "PreToolUse":
-                when = {"UserPromptSubmit": "at a prompt", "PreToolUse": "before", "Stop": "at the end"}.get(
-                    name, "after"
-                )
-                reason, status = f"{when} {event.get('tool_name', '')}".strip(), "done" if name == "Stop" else "active"
+                when = _WHEN.get(name, "after")
+                reason = f"{when} {event.get('tool_name', '')}".strip()
+                status = "done" if name == "Stop" else "active"
                 session.commit("checkpoint", files=False, status=status, reason=reason)
         if name == "Stop":
             self._rest(id)
@@ -188,6 +202,8 @@ class WaypostSessionStore:
             self._pool.give_back(id)
 
     async def append(self, key: SessionKey, entries: list[SessionStoreEntry]) -> None:
+        """Commit `entries` to the transcript that `key` names. Those that it already has are passed over."""
+
         def append() -> None:
             with self._writing(self._id(key)) as mirror:
                 mirror.add(key, entries)
@@ -196,17 +212,22 @@ class WaypostSessionStore:
             await in_thread(append)
 
     async def load(self, key: SessionKey) -> list[SessionStoreEntry] | None:
+        """The entries of the transcript that `key` names, or None if there is none."""
         return await in_thread(lambda: _transcripts(self._fold(self._id(key))).get(key.get("subpath") or ""))
 
     async def list_subkeys(self, key: SessionListSubkeysKey) -> list[str]:
+        """The subpaths of the other transcripts of the session `key`, such as its sub-agents'."""
         return await in_thread(lambda: [subpath for subpath in _transcripts(self._fold(self._id(key))) if subpath])
 
     async def list_session_summaries(self, project_key: str) -> list[SessionSummaryEntry]:
+        """A summary of each session of that project. It reads every run in the store."""
+
         def summaries() -> Iterator[SessionSummaryEntry]:
             for run in opened(self._store).runs():
                 fold = self._fold(run.id)
                 project, session = fold.setup.options.get("claude", (None, "")) if fold else (None, "")
-                if project == project_key and (entries := _transcripts(fold).get("")):
+                entries = _transcripts(fold).get("") if project == project_key else None
+                if entries:
                     key: SessionKey = {"project_key": project_key, "session_id": session}
                     if self._id(key) != run.id:  # a fork, which has its parent's names
                         key["session_id"] = run.id
@@ -217,12 +238,16 @@ class WaypostSessionStore:
         return await in_thread(lambda: list(summaries()))
 
     async def list_sessions(self, project_key: str) -> list[SessionStoreListEntry]:
+        """The id and the time of the last change of each session of that project."""
         summaries = await self.list_session_summaries(project_key)
         return [{"session_id": summary["session_id"], "mtime": summary["mtime"]} for summary in summaries]
 
     async def delete(self, key: SessionKey) -> None:
+        """Drop the transcript that `key` names. With no subpath, that deletes the run, with its snapshots."""
+
         def delete() -> None:
-            if not self._fold(id := self._id(key)):
+            id = self._id(key)
+            if not self._fold(id):
                 return
             if subpath := key.get("subpath"):
                 with self._writing(id) as mirror:

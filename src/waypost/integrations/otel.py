@@ -15,7 +15,7 @@ from opentelemetry.trace import Link, NonRecordingSpan, Span, SpanContext, SpanK
 from waypost._base.errors import RunPaused, RunWaiting
 from waypost._dialects import Reply, ToolCall, calls_in, is_from_model, results_in, text_of
 from waypost._effects.results import as_data
-from waypost._journal.records import Record
+from waypost._journal.records import Record, Setup
 from waypost._runs.session import Session
 from waypost._runs.watching import watchers
 
@@ -26,22 +26,45 @@ _BY_A_PERSON = ("resolve", "rewind", "handover")
 
 
 def _as_genai(message: dict[str, Any]) -> dict[str, Any]:
-    parts: list[dict[str, Any]] = [{"type": "text", "content": text}] if (text := text_of(message)) else []
+    text = text_of(message)
+    parts: list[dict[str, Any]] = [{"type": "text", "content": text}] if text else []
     parts += [
         {"type": "tool_call", "id": c.provider_id, "name": c.tool, "arguments": c.args} for c in calls_in(message)
     ]
     parts += [{"type": "tool_call_response", "id": id, "response": text} for id, text in results_in(message)]
-    return {
-        "role": "assistant" if is_from_model(message) else "tool" if results_in(message) else "user",
-        "parts": parts,
-    }
+    role = "user"
+    if is_from_model(message):
+        role = "assistant"
+    elif results_in(message):
+        role = "tool"
+    return {"role": role, "parts": parts}
+
+
+def _finish_reason(reply: Reply | None, messages: list[dict[str, Any]]) -> str:
+    if reply and reply.stop == "cut":
+        return "length"
+    return "tool_call" if any(map(calls_in, messages)) else "stop"
+
+
+def _provider_and_model(setup: Setup, reply: Reply | None) -> tuple[str, str]:
+    """As they were asked for, or failing that as the reply has them."""
+    provider = ""
+    model = setup.versions.get("model", "")
+    if ":" in model:
+        provider, _, model = model.partition(":")
+    elif reply and not model:
+        model = reply.model
+    dialect = reply.dialect if reply else setup.dialect
+    return (provider or dialect or "unknown").removesuffix("-responses"), model
 
 
 class _Owner:
     """The spans of one owner's time with a run. Children are made once they have ended, with their true start."""
 
     def __init__(self, tracer: trace.Tracer, content: bool) -> None:
-        self._tracer, self._content, self._opened = tracer, content, time.time_ns()
+        self._tracer = tracer
+        self._content = content
+        self._opened = time.time_ns()
         caller = trace.get_current_span().get_span_context()
         self._links = [Link(caller)] if caller.is_valid else []
         self._root: Span | None = None
@@ -86,23 +109,23 @@ class _Owner:
             return  # a message was appended, but no model call is known
         fold = session.fold
         start, sent = self._requests.pop() if self._requests else (time.time_ns(), fold.progress.reply_at)
-        dialect, asked = reply.dialect if reply else fold.setup.dialect, fold.setup.versions.get("model", "")
-        provider, _, model = asked.partition(":") if ":" in asked else ("", "", asked or (reply.model if reply else ""))
+        provider, model = _provider_and_model(fold.setup, reply)
         replied = reply.messages if reply else fold.messages[sent:]
-        ending = "length" if reply and reply.stop == "cut" else "tool_call" if any(map(calls_in, replied)) else "stop"
-        attributes = {
+        ending = _finish_reason(reply, replied)
+        attributes: dict[str, Any] = {
             "gen_ai.operation.name": "chat",
-            "gen_ai.provider.name": (provider or dialect or "unknown").removesuffix("-responses"),
+            "gen_ai.provider.name": provider,
             "gen_ai.request.model": model or None,
-            "gen_ai.response.model": (reply and reply.model) or None,
             "gen_ai.response.finish_reasons": None if error else [ending],
-            "gen_ai.usage.input_tokens": reply and reply.input_tokens,
-            "gen_ai.usage.output_tokens": reply and reply.output_tokens,
             "gen_ai.input.messages": self._shown(session, lambda: [*map(_as_genai, fold.messages[:sent])]),
             "gen_ai.output.messages": self._shown(
                 session, lambda: [_as_genai(message) | {"finish_reason": ending} for message in replied]
             ),
         }
+        if reply:
+            attributes["gen_ai.response.model"] = reply.model or None
+            attributes["gen_ai.usage.input_tokens"] = reply.input_tokens
+            attributes["gen_ai.usage.output_tokens"] = reply.output_tokens
         self._span(session, f"chat {model}".strip(), start, attributes, error)
 
     def call(self, _: Session, call: ToolCall) -> None:
@@ -110,13 +133,14 @@ class _Owner:
 
     def outcome(self, session: Session, detail: tuple[ToolCall, str, Any]) -> None:
         call, status, result = detail
-        if not (began := self._calls.pop(call.id, None)):
+        began = self._calls.pop(call.id, None)
+        if not began:
             return  # it was not run: a verdict, a refusal or a recorded result
         attributes = {
             "gen_ai.operation.name": "execute_tool",
             "gen_ai.tool.name": call.tool,
             "gen_ai.tool.type": "function",
-            "gen_ai.tool.call.id": call.provider_id and str(call.provider_id),
+            "gen_ai.tool.call.id": str(call.provider_id) if call.provider_id else None,
             "gen_ai.tool.call.arguments": self._shown(session, lambda: call.args),
             "gen_ai.tool.call.result": self._shown(session, lambda: result),
             "waypost.call.id": call.id,
@@ -152,13 +176,16 @@ class _Owner:
 
 class _Watcher:
     def __init__(self, tracer: trace.Tracer, content: bool) -> None:
-        self._tracer, self._content = tracer, content
+        self._tracer = tracer
+        self._content = content
         self._owners: WeakKeyDictionary[Session, _Owner] = WeakKeyDictionary()
 
     def __call__(self, event: str, session: Session, detail: Any) -> None:
         if event == "open":
             self._owners[session] = _Owner(self._tracer, self._content)
-        elif owner := self._owners.pop(session, None) if event == "close" else self._owners.get(session):
+        elif owner := self._owners.get(session):
+            if event == "close":
+                del self._owners[session]
             getattr(owner, event)(session, detail)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 from collections.abc import Callable
-from typing import Any, Unpack
+from typing import Any, NamedTuple, Unpack
 
 from pydantic_ai import AgentRunResult, ModelRetry, RunContext, ToolDefinition, ToolReturn, exceptions
 from pydantic_ai.capabilities import AbstractCapability, WrapModelRequestHandler, WrapRunHandler, WrapToolExecuteHandler
@@ -64,7 +64,8 @@ class _ToolCall(FrameworkCall):
 
     def __init__(self, tool: str, execute: Callable[[], Any]) -> None:
         super().__init__()
-        self._tool, self._execute = tool, execute
+        self._tool = tool
+        self._execute = execute
         self._returned: list[Any] = []
         self._raised: Exception | None = None
 
@@ -98,20 +99,31 @@ class _ToolCall(FrameworkCall):
         if self._raised and not result.done:
             raise self._raised
         if not result.done:
-            raise (ModelRetry if result.native else exceptions.ToolFailed)(result.text)
+            failure = ModelRetry if result.native else exceptions.ToolFailed
+            raise failure(result.text)
         if not result.native:
             return result.value
         part, *more = _load(result.native["parts"]).parts
-        content, tools = more[0].content if more else None, result.native["tools"]
+        content = more[0].content if more else None
+        tools = result.native["tools"]
         if content is None and part.metadata is None and tools is None:
             return part.content
         return ToolReturn(part.content, content=content, metadata=part.metadata, tools=tools)
+
+
+class _Settings(NamedTuple):
+    store: AnyStore
+    run: str | Callable[[RunContext[Any]], str]
+    effects: dict[str, dict[str, Any]]
+    key: str | None
+    options: RunOptions
 
 
 class WaypostCapability(AbstractCapability[Any]):
     """Start the same `agent.run` again after a crash, and it carries on from the middle of the step it was in.
 
     Args:
+        store: A `Store` or an `AsyncStore`.
         run: The run's id, or a function from the `RunContext` to it.
         effects: By tool name, an effect class or options of `@waypost.tool`. Any other tool is `external`.
         key: Names this `agent.run` within the run. By default its prompt and the length of its history do.
@@ -128,29 +140,32 @@ class WaypostCapability(AbstractCapability[Any]):
         **options: Unpack[RunOptions],
     ) -> None:
         check_setup(store, options)
-        self._store, self._run, self._effects, self._key, self._options = store, run, declared(effects), key, options
+        self._settings = _Settings(store, run, declared(effects), key, options)
 
     @classmethod
     def get_serialization_name(cls) -> None:
-        return None
+        """None, because a store cannot be written into an agent's spec."""
+        return
 
     async def for_run(self, ctx: RunContext[Any]) -> AbstractCapability[Any]:
-        return _Replay(self)
+        """Pydantic AI calls this for each `agent.run`, which gets a capability of its own."""
+        return _Replay(self._settings)
 
 
 class _Replay(AbstractCapability[Any]):
     """The capability for one `agent.run`."""
 
-    def __init__(self, given: WaypostCapability) -> None:
-        self._given, self._step = given, 0
+    def __init__(self, given: _Settings) -> None:
+        self._given = given
+        self._step = 0
         self._latest: ModelResponse | None = None  # the journal's last reply, while the framework acts on it
 
     async def wrap_run(self, ctx: RunContext[Any], *, handler: WrapRunHandler) -> AgentRunResult[Any]:
         given = self._given
-        id = given._run(ctx) if callable(given._run) else given._run
+        id = given.run(ctx) if callable(given.run) else given.run
         prompt = to_jsonable_python(ctx.prompt, bytes_mode="base64", fallback=str)
-        self._key = name_for(given._key) if given._key is not None else name_for(prompt, len(ctx.messages))
-        async with hosting(lambda: Host(given._store, id, _FRAMEWORK, given._options)) as self._host:
+        self._key = name_for(given.key) if given.key is not None else name_for(prompt, len(ctx.messages))
+        async with hosting(lambda: Host(given.store, id, _FRAMEWORK, given.options)) as self._host:
             self._host.drop_notices()
             self._replies = self._recorded()
             try:
@@ -172,13 +187,14 @@ class _Replay(AbstractCapability[Any]):
 
     def _reject_reply(self) -> None:
         """Replaying the reply that used up the retries would fail for ever. Unless it had an effect, forget it."""
-        host, reply = self._host, self._latest
+        host = self._host
+        reply = self._latest
         with host.lock:
             if reply is None or host.session.fold.progress.pending:
                 return
             for number, call in enumerate(reply.tool_calls, 1):
                 result = host.result(f"{_name(reply)}.{number}")
-                if result and result.native != _RETRY and not is_read(self._given._effects, call.tool_name):
+                if result and result.native != _RETRY and not is_read(self._given.effects, call.tool_name):
                     return
             host.close_reply()
             host.note(key=self._key)
@@ -191,13 +207,14 @@ class _Replay(AbstractCapability[Any]):
                 self._host.commit(status="paused" if self._host.session.open else "done")
 
     async def prepare_tools(self, ctx: RunContext[Any], tool_defs: list[ToolDefinition]) -> list[ToolDefinition]:
-        effects = self._given._effects
+        effects = self._given.effects
         return [t if is_read(effects, t.name) else dataclasses.replace(t, sequential=True) for t in tool_defs]
 
     async def wrap_model_request(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, handler: WrapModelRequestHandler
     ) -> ModelResponse:
-        self._step, self._latest = self._step + 1, None
+        self._step += 1
+        self._latest = None
         response: ModelResponse
         if self._step <= len(self._replies):
             response = _load(self._replies[self._step - 1])
@@ -222,9 +239,11 @@ class _Replay(AbstractCapability[Any]):
                 self._host.stage_message(result)
 
     def _record(self, request: ModelMessage, response: ModelResponse) -> None:
-        host, usage = self._host, response.usage
+        host = self._host
+        usage = response.usage
         calls = [(call.tool_call_id, call.tool_name, call.args or {}) for call in response.tool_calls]
-        message, model = chat_reply(response.text or "", calls), response.model_name or ""
+        message = chat_reply(response.text or "", calls)
+        model = response.model_name or ""
         reply = Reply([message], "openai", model, usage.input_tokens, usage.output_tokens)
         with host.lock:
             self._show(request)
@@ -244,7 +263,7 @@ class _Replay(AbstractCapability[Any]):
     ) -> Any:
         attempt = _ToolCall(call.tool_name, lambda: handler(args))
         ours = ToolCall(_identify(ctx.messages, call), call.tool_call_id, call.tool_name, call.args_as_dict(), "openai")
-        return attempt.answer(await self._host.acall(ours, attempt, self._given._effects.get(call.tool_name, {})))
+        return attempt.answer(await self._host.acall(ours, attempt, self._given.effects.get(call.tool_name, {})))
 
 
 def _identify(messages: list[ModelMessage], call: ToolCallPart) -> str:

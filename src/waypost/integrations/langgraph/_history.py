@@ -130,7 +130,8 @@ class History:
             self.hidden.discard(key)
         if writes := note.get("writes"):
             namespace, id, task, path, entries = writes
-            stored, task = self._writes.setdefault((namespace, _unpacked(id)), {}), _unpacked(task)
+            stored = self._writes.setdefault((namespace, _unpacked(id)), {})
+            task = _unpacked(task)
             for index, channel, value in entries:
                 if index < 0 or (task, index) not in stored:  # errors and interrupts replace; results stand
                     stored[task, index] = Write(path, task, index, channel, value % len(self.values))
@@ -152,15 +153,20 @@ class History:
         return sorted(self._writes.get(key, {}).values(), key=lambda write: (write.path, write.task, write.index))
 
     def ancestors(self, key: Key) -> Iterator[Key]:
-        while (parent := (key[0], self.saved[key].parent or "")) in self.saved and parent != key:
-            yield (key := parent)
+        while True:
+            parent = (key[0], self.saved[key].parent or "")
+            if parent == key or parent not in self.saved:
+                return
+            yield parent
+            key = parent
 
     def resolve(self, number: int) -> int | list[int]:
         """A value's item, or its list of items."""
         value: Any = self.values[number]
         if isinstance(value, int):
             return value
-        parts, wanted = [], len(value)
+        parts = []
+        wanted = len(value)
         while wanted:
             if wanted > value.kept:
                 parts.append(value.more[: wanted - value.kept])
@@ -182,7 +188,8 @@ class PendingNote:
         self._values: list[Any] = []
 
     def item(self, typed: Typed) -> int:
-        if (number := self._history.numbers.get(typed)) is not None:
+        number = self._history.numbers.get(typed)
+        if number is not None:
             return number
         return self._items.setdefault(typed, len(self._history.items) + len(self._items))
 
@@ -240,7 +247,8 @@ class Recent:
             self._drop(id)
             while self._size > _CACHE_BYTES:
                 self._drop(next(iter(self._entries)))
-            self._entries[id] = (history, head, size := history.size)
+            size = history.size
+            self._entries[id] = (history, head, size)
             self._size += size
 
     def forget(self, id: str) -> None:

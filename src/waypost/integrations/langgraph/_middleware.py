@@ -18,7 +18,7 @@ from waypost._runs.aio import off_loop
 from waypost._runs.watching import tell
 from waypost.integrations._calls import Effects, FrameworkCall, declared, is_read
 from waypost.integrations._host import Result, in_thread, name_for
-from waypost.integrations.langgraph._saver import WaypostSaver
+from waypost.integrations.langgraph._saver import WaypostSaver, threads_of
 from waypost.integrations.langgraph._thread import Thread, as_reply, message_name
 
 Answer = ToolMessage | Command[Any]
@@ -63,14 +63,17 @@ class _ToolCall(FrameworkCall):
 
     def __init__(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Any]) -> None:
         super().__init__()
-        self._request, self._handler = request, handler
+        self._request = request
+        self._handler = handler
         self.config = request.runtime.config["configurable"]
         self.saver = _saver(self.config)
         self._answer: tuple[Any, bool] | None = None  # and whether it is for the parent graph
 
     def prepare(self, thread: Thread, effects: dict[str, dict[str, Any]]) -> ToolCall:
         """Wait until the call may join the queue. It gets the id that every replay gives it."""
-        self._thread, wanted, messages = thread, self._request.tool_call, _messages_of(self._request.state)
+        self._thread = thread
+        wanted = self._request.tool_call
+        messages = _messages_of(self._request.state)
         thread.await_saved(self.config["checkpoint_map"])
         with thread.lock:
             thread.show(messages)
@@ -79,7 +82,8 @@ class _ToolCall(FrameworkCall):
             made = list(_calls_of(messages[position], position)) if isinstance(messages[position], AIMessage) else []
             if same := [call for call in made if call.provider_id == wanted["id"]]:
                 mine = max(same, key=lambda call: (call.tool, call.args) == (wanted["name"], wanted["args"]))
-                id, in_turn = mine.id, [call for call in made if not is_read(effects, call.tool)]
+                id = mine.id
+                in_turn = [call for call in made if not is_read(effects, call.tool)]
                 thread.await_arrival(in_turn[: in_turn.index(mine)] if mine in in_turn else ())
                 break
         self._call = ToolCall(id, wanted["id"], wanted["name"], wanted["args"], "openai")
@@ -130,31 +134,35 @@ class WaypostMiddleware(AgentMiddleware[Any, Any, Any]):
         self._effects = declared(effects)
 
     def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Answer]) -> Answer:
+        """Answer `request` with its recorded result, or else run `handler` between an intent and an outcome."""
         attempt = _ToolCall(request, handler)
-        with attempt.saver._pool.use(*attempt.saver._opener(attempt.config["thread_id"])) as thread:
+        with threads_of(attempt.saver).use_thread(attempt.config["thread_id"]) as thread:
             call = attempt.prepare(thread, self._effects)
             return attempt.answer(thread.call(call, attempt, self._effects.get(call.tool, {})))
 
     async def awrap_tool_call(
         self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[Answer]]
     ) -> Answer:
+        """As `wrap_tool_call`, for an async graph."""
         attempt = _ToolCall(request, handler)
-        async with attempt.saver._pool.ause(*attempt.saver._opener(attempt.config["thread_id"])) as thread:
+        async with threads_of(attempt.saver).ause_thread(attempt.config["thread_id"]) as thread:
             call = await in_thread(attempt.prepare, thread, self._effects)
             return attempt.answer(await thread.acall(call, attempt, self._effects.get(call.tool, {})))
 
     def wrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
     ) -> ModelResponse[Any]:
-        saver = _saver(config := get_config()["configurable"])
-        with saver._pool.use(*saver._opener(config["thread_id"])) as thread:
+        """Check the run's budget, and give each call in `request` a result, before `handler` asks the model."""
+        config = get_config()["configurable"]
+        with threads_of(_saver(config)).use_thread(config["thread_id"]) as thread:
             return _heard(thread, handler(_with_every_result(thread, request)))
 
     async def awrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]]
     ) -> ModelResponse[Any]:
-        saver = _saver(config := get_config()["configurable"])
-        async with saver._pool.ause(*saver._opener(config["thread_id"])) as thread:
+        """As `wrap_model_call`, for an async graph."""
+        config = get_config()["configurable"]
+        async with threads_of(_saver(config)).ause_thread(config["thread_id"]) as thread:
             return _heard(thread, await handler(await off_loop(lambda: _with_every_result(thread, request))))
 
 
@@ -166,7 +174,8 @@ def _heard(thread: Thread, response: ModelResponse[Any]) -> ModelResponse[Any]:
 
 def _with_every_result(thread: Thread, request: ModelRequest[Any]) -> ModelRequest[Any]:
     """New input after a crash makes LangGraph drop the open calls. The model must not just make them again."""
-    session, messages = thread.session, request.messages
+    session = thread.session
+    messages = request.messages
     whole: list[AnyMessage] = []
     for position, message in enumerate(messages):
         whole.append(message)

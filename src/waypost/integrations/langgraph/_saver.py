@@ -27,11 +27,16 @@ from waypost._base.errors import RunNotFound, UsageError
 from waypost._runs.options import Path, RunOptions
 from waypost._storage.catalog import Point
 from waypost.integrations._host import AnyStore, check_setup, in_thread, opened
-from waypost.integrations._pool import WAIT_SECONDS, Pool, delete_run, read_fold, run_id
+from waypost.integrations._pool import WAIT_SECONDS, delete_run, read_fold, run_id
 from waypost.integrations.langgraph._history import History, Key, PendingNote, Recent, Saved, restored, shrunk
-from waypost.integrations.langgraph._thread import LANGGRAPH, Thread
+from waypost.integrations.langgraph._thread import LANGGRAPH, Thread, Threads
 
 _TRIGGERS = ("branch:", "__start__")  # channels that make a node run next
+
+
+def threads_of(saver: WaypostSaver) -> Threads:
+    """For the middleware, which LangGraph hands only the saver."""
+    return saver._pool
 
 
 def _config(thread: str, namespace: str, id: str) -> RunnableConfig:
@@ -39,7 +44,8 @@ def _config(thread: str, namespace: str, id: str) -> RunnableConfig:
 
 
 def _place(config: RunnableConfig) -> tuple[Any, str]:
-    if (thread := config.get("configurable", {}).get("thread_id")) in (None, ""):
+    thread = config.get("configurable", {}).get("thread_id")
+    if thread in (None, ""):
         raise UsageError('A thread needs an id. Pass config={"configurable": {"thread_id": ...}}.')
     return thread, config["configurable"].get("checkpoint_ns") or ""
 
@@ -47,7 +53,10 @@ def _place(config: RunnableConfig) -> tuple[Any, str]:
 class WaypostSaver(BaseCheckpointSaver[int]):
     """A LangGraph checkpointer, sync and async. A thread is the run of the same id.
 
+    Its methods and their arguments are those of LangGraph's `BaseCheckpointSaver`.
+
     Args:
+        store: A `Store` or an `AsyncStore`.
         workspace: The folder to snapshot with each checkpoint, or a function from a thread's id to it.
         allow: Your own classes that the state holds. No other type outside LangGraph's safe list is built on load.
         options: Further options of `Store.run`, such as `wait`, `deps` or `differences`.
@@ -64,9 +73,9 @@ class WaypostSaver(BaseCheckpointSaver[int]):
         super().__init__(serde=JsonPlusSerializer(allowed_msgpack_modules=None).with_msgpack_allowlist(allow))
         self._options: RunOptions = {"wait": WAIT_SECONDS} | options  # type: ignore[assignment]
         check_setup(store, self._options)
-        self._store, self._workspace = store, workspace
-        self._pool: Pool[Thread] = Pool(one_folder=workspace is not None and not callable(workspace))
+        self._store = store
         self._recent = Recent()
+        self._pool = Threads(store, workspace, self._options, self._recent)
 
     def __enter__(self) -> Self:
         return self
@@ -78,36 +87,27 @@ class WaypostSaver(BaseCheckpointSaver[int]):
         """Let go of idle threads now. Otherwise each is let go a second after its last use."""
         self._pool.close()
 
-    def _opener(self, thread: Any, *, midway: bool = True) -> tuple[str, Callable[[], Thread]]:
-        id = run_id(thread)
-
-        def open() -> Thread:
-            options = self._options.copy()
-            options["workspace"] = self._workspace(str(thread)) if callable(self._workspace) else self._workspace
-            if unquote(id) != str(thread):
-                options["_recorded"] = {"thread_id": str(thread)}
-            return Thread(self._store, id, options, self._recent, midway=midway)
-
-        return id, open
-
     @contextlib.contextmanager
     def _writing(self, thread: Any, *, midway: bool = True) -> Iterator[Thread]:
-        with self._pool.use(*self._opener(thread, midway=midway)) as owned, owned.lock:
+        with self._pool.use_thread(thread, midway=midway) as owned, owned.lock:
             yield owned
 
     @contextlib.contextmanager
     def _reading(self, thread: Any, *, keep: bool = False) -> Iterator[History]:
         """With `keep`, this is what a graph goes on from: its next save checks that nobody else has."""
-        if owned := self._pool.held(id := run_id(thread)):
+        id = run_id(thread)
+        if owned := self._pool.held(id):
             with owned.lock:
                 yield owned.history
             return
-        store, (history, known) = opened(self._store), self._recent.get(id)
+        store = opened(self._store)
+        history, known = self._recent.get(id)
         try:
             run = store._storage.catalog.find(id)
             head = Point(run.number, store._storage.catalog.head(run.number))
         except RunNotFound:
-            history, head = History(()), None
+            history = History(())
+            head = None
         if head and (history is None or head != known):
             history = History(note.detail for note in store._journal.fold(head).notes if note.kind == LANGGRAPH)
         assert history
@@ -116,7 +116,8 @@ class WaypostSaver(BaseCheckpointSaver[int]):
         yield history
 
     def _threads(self) -> Iterator[str]:
-        for run in (store := opened(self._store)).runs():
+        store = opened(self._store)
+        for run in store.runs():
             if fold := read_fold(store, run.id, LANGGRAPH):
                 named = fold.setup.options.get("thread_id", "")
                 yield named if run_id(named) == run.id else unquote(run.id)
@@ -157,7 +158,8 @@ class WaypostSaver(BaseCheckpointSaver[int]):
         limit: int | None = None,
     ) -> Iterator[CheckpointTuple]:
         wanted = (config or {}).get("configurable", {})
-        namespace, id = wanted.get("checkpoint_ns"), wanted.get("checkpoint_id")
+        namespace = wanted.get("checkpoint_ns")
+        id = wanted.get("checkpoint_id")
         end = get_checkpoint_id(before) if before else None
         found: builtins.list[tuple[Any, History, Key]] = []
         for thread in [wanted["thread_id"]] if "thread_id" in wanted else self._threads():
@@ -177,7 +179,8 @@ class WaypostSaver(BaseCheckpointSaver[int]):
         thread, namespace = _place(config)
         found: dict[str, DeltaChannelHistory] = {channel: {"writes": []} for channel in channels}
         with self._reading(thread) as history:
-            start, unseeded = history.find(namespace, get_checkpoint_id(config) or None), set(channels)
+            start = history.find(namespace, get_checkpoint_id(config) or None)
+            unseeded = set(channels)
             for key in history.ancestors(start) if start else ():
                 for write in reversed(history.writes(key)):
                     if write.channel in unseeded:
@@ -200,9 +203,11 @@ class WaypostSaver(BaseCheckpointSaver[int]):
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
         thread, namespace = _place(config)
-        parent, values = get_checkpoint_id(config), checkpoint["channel_values"]
+        parent = get_checkpoint_id(config)
+        values = checkpoint["channel_values"]
         with self._writing(thread) as owned:
-            draft, earlier = PendingNote(owned.history), owned.history.saved.get((namespace, parent or ""))
+            draft = PendingNote(owned.history)
+            earlier = owned.history.saved.get((namespace, parent or ""))
             before = earlier.channels if earlier else {}
             # An unchanged channel is carried over, whether or not the caller sent its value again.
             channels = {
@@ -216,14 +221,17 @@ class WaypostSaver(BaseCheckpointSaver[int]):
             if "messages" in new_versions and isinstance(values.get("messages"), builtins.list):
                 owned.show(values["messages"])
             elif "messages" in new_versions and parent:  # a DeltaChannel, which has only its writes
-                for write in owned.history.writes((namespace, parent)):
-                    added = self._load(owned.history, write.value) if write.channel == "messages" else []
-                    owned.show(
-                        m for m in (added if type(added) is builtins.list else [added]) if getattr(m, "id", None)
-                    )
+                self._show_writes(owned, (namespace, parent))
             goes_on = namespace or values.get("__pregel_tasks") or any(name.startswith(_TRIGGERS) for name in channels)
             owned.commit(status="active" if goes_on else "done")
         return _config(thread, namespace, checkpoint["id"])
+
+    def _show_writes(self, owned: Thread, key: Key) -> None:
+        for write in owned.history.writes(key):
+            if write.channel == "messages":
+                added = self._load(owned.history, write.value)
+                messages = added if type(added) is builtins.list else [added]
+                owned.show(message for message in messages if getattr(message, "id", None))
 
     def put_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
@@ -242,14 +250,18 @@ class WaypostSaver(BaseCheckpointSaver[int]):
 
     def delete_thread(self, thread_id: str) -> None:
         """Deletes the run, with its ledger and snapshots, as `Store.delete` does."""
-        self._pool.release(id := run_id(thread_id))
-        if read_fold(store := opened(self._store), id, LANGGRAPH):
+        id = run_id(thread_id)
+        self._pool.release(id)
+        store = opened(self._store)
+        if read_fold(store, id, LANGGRAPH):
             delete_run(store, id, self._options.get("wait") or 0)
         self._recent.forget(id)
 
     def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
         """A fork: nothing is copied, and the two threads share one ledger of outside effects."""
-        if read_fold(store := opened(self._store), source := run_id(source_thread_id), LANGGRAPH):
+        store = opened(self._store)
+        source = run_id(source_thread_id)
+        if read_fold(store, source, LANGGRAPH):
             target = store.fork(source, new_id=run_id(target_thread_id))
             if unquote(target) != str(target_thread_id):
                 with self._writing(target_thread_id, midway=False):

@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import copy
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
+from urllib.parse import unquote
 
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 from langgraph.checkpoint.serde.base import SerializerProtocol
@@ -17,8 +18,9 @@ from waypost._base.secrets import Secrets
 from waypost._dialects import Reply, ToolCall
 from waypost._formats.chat import chat_reply
 from waypost._journal.records import Note
-from waypost._runs.options import RunOptions
+from waypost._runs.options import Path, RunOptions
 from waypost.integrations._host import AnyStore, Host, name_for
+from waypost.integrations._pool import Pool, run_id
 from waypost.integrations.langgraph._history import FORMAT, History, PendingNote, Recent, Typed
 
 LANGGRAPH = "langgraph"
@@ -89,8 +91,9 @@ class Thread(Host):
         if not isinstance(item, BaseMessage) or not item.id:
             return self.dump(serde, item)
         fields = (item.__dict__, item.__pydantic_extra__)
+        known = self.history.serialised.get(item.id)
         try:
-            if (known := self.history.serialised.get(item.id)) and known[0] is type(item) and known[1] == fields:
+            if known and known[0] is type(item) and known[1] == fields:
                 return known[2]
         except (TypeError, ValueError):  # an array, which has no plain equality
             pass
@@ -151,3 +154,30 @@ class Thread(Host):
         for call in calls:
             if any(call.id == waiting.id for waiting in self.session.open.copy()):
                 self.arrival(call.id).wait(_ARRIVAL_SECONDS)
+
+
+class Threads(Pool[Thread]):
+    """The threads that a saver and its middleware own, by LangGraph's id for each."""
+
+    def __init__(
+        self, store: AnyStore, workspace: Path | Callable[[str], Path] | None, options: RunOptions, recent: Recent
+    ) -> None:
+        super().__init__(one_folder=workspace is not None and not callable(workspace))
+        self._store = store
+        self._workspace = workspace
+        self._options = options
+        self._recent = recent
+
+    def _open(self, thread_id: str, *, midway: bool) -> Thread:
+        id = run_id(thread_id)
+        options = self._options.copy()
+        options["workspace"] = self._workspace(thread_id) if callable(self._workspace) else self._workspace
+        if unquote(id) != thread_id:
+            options["_recorded"] = {"thread_id": thread_id}
+        return Thread(self._store, id, options, self._recent, midway=midway)
+
+    def use_thread(self, thread_id: object, *, midway: bool = True) -> contextlib.AbstractContextManager[Thread]:
+        return self.use(run_id(thread_id), lambda: self._open(str(thread_id), midway=midway))
+
+    def ause_thread(self, thread_id: object) -> contextlib.AbstractAsyncContextManager[Thread]:
+        return self.ause(run_id(thread_id), lambda: self._open(str(thread_id), midway=True))

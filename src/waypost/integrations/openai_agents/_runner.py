@@ -39,7 +39,7 @@ from waypost._runs.messages import append
 from waypost._runs.watching import tell
 from waypost.integrations._calls import Effects, declared
 from waypost.integrations._host import Host, hosting, name_for
-from waypost.integrations.openai_agents._session import WaypostSession, items_of
+from waypost.integrations.openai_agents._session import WaypostSession, host_for, items_of
 from waypost.integrations.openai_agents._tools import Guard
 
 _SERVER_SIDE = ("previous_response_id", "auto_previous_response_id", "conversation_id")
@@ -74,7 +74,11 @@ class _Turns:
     """One input and the turns that answer it."""
 
     def __init__(self, host: Host, guard: Guard, key: str, options: dict[str, Any], play: _Play) -> None:
-        self._host, self._guard, self._key, self._options, self._play = host, guard, key, options, play
+        self._host = host
+        self._guard = guard
+        self._key = key
+        self._options = options
+        self._play = play
         self._config: RunConfig = options.pop("run_config")
         self._replays = False
         self._has_reply = False  # the Runner is acting on one
@@ -97,25 +101,30 @@ class _Turns:
         return [note for note in self._host.notes() if note.get("key") == self._key][-1]
 
     async def finish(self, agent: Agent[Any]) -> RunResultBase:
-        fold, last = self._host.session.fold, self._last_note()
+        fold = self._host.session.fold
+        last = self._last_note()
         if "agent" in last:
-            if (speaker := self._guard.named(last["agent"])) is None:
+            speaker = self._guard.named(last["agent"])
+            if speaker is None:
                 raise UsageError(f"No handoff leads to the agent {last['agent']!r}, which spoke last. Start from it.")
             agent = speaker
         if "reply" in last:
             start, stop = last["span"]
             self._expect(last["reply"], fold.messages[start:stop])
-            self._replays, before = True, [item for place, item in items_of(fold).items() if place < start]
+            self._replays = True
+            before = [item for place, item in items_of(fold).items() if place < start]
             try:
                 return await self._run(agent, before, model=_Recorded(fold.messages[start:stop]))
             except _CaughtUp as caught:
-                self._replays, agent = False, caught.agent
+                self._replays = False
+                agent = caught.agent
         await off_loop(self._pass_on_news)
         return await self._run(agent, list(items_of(fold).values()))
 
     def _reject_reply(self) -> None:
         """Replaying a reply that the Runner cannot use would fail for ever. The next attempt asks the model again."""
-        host, last = self._host, self._last_note()
+        host = self._host
+        last = self._last_note()
         with host.lock:
             if not host.session.fold.progress.pending:
                 host.close_reply()
@@ -130,12 +139,14 @@ class _Turns:
             self._host.session.deliver()
 
     async def _run(self, agent: Agent[Any], items: list[Any], **changes: Any) -> RunResultBase:
-        asked, theirs = 0, self._config.call_model_input_filter
+        asked = 0
+        theirs = self._config.call_model_input_filter
 
         async def before_model(data: CallModelData[Any]) -> ModelInputData:
             nonlocal asked
             self._has_reply = False
-            if (asked := asked + 1) > 1:
+            asked += 1
+            if asked > 1:
                 await off_loop(lambda: self.keep_results(data.model_data.input))
             if self._replays:
                 if asked > 1:
@@ -164,7 +175,8 @@ class _Turns:
 
     def keep_results(self, items: list[Any]) -> None:
         """Stage the results that no tool gave, as of a handoff or a guardrail, and those with images or files."""
-        host, session = self._host, self._host.session
+        host = self._host
+        session = self._host.session
         with host.lock:
             latest = {item.get("call_id"): item for item in map(plain, items) if answered(item)}
             for call in list(session.open):
@@ -174,14 +186,17 @@ class _Turns:
             kept = {note.get("place") for note in host.notes()}
             for place in range(session.fold.progress.reply_at, len(session.fold.messages)):
                 for call in (c for c in self._made if c.provider_id in answered(session.fold.messages[place])):
-                    if (result := host.result(call.id)) and result.native and place not in kept:
+                    result = host.result(call.id)
+                    if result and result.native and place not in kept:
                         host.note(place=place, output=result.native)
 
     def keep_reply(self, agent: Agent[Any], response: ModelResponse) -> None:
         self._has_reply = True
         if self._replays:
             return
-        host, name, items = self._host, os.urandom(6).hex(), as_data(response.to_input_items())
+        host = self._host
+        name = os.urandom(6).hex()
+        items = as_data(response.to_input_items())
         model = self._config.model or agent.model
         model = model if isinstance(model, str) else str(getattr(model, "model", ""))
         reply = Reply(items, "openai-responses", model, response.usage.input_tokens, response.usage.output_tokens)
@@ -198,7 +213,8 @@ class _Hooks(RunHooks[Any]):
     """The user's hooks, after the journal has each reply."""
 
     def __init__(self, turns: _Turns, theirs: RunHooks[Any]) -> None:
-        self._turns, self._theirs = turns, theirs
+        self._turns = turns
+        self._theirs = theirs
         for name in dir(RunHooks):
             if name.startswith("on_") and name != "on_llm_end":
                 setattr(self, name, getattr(theirs, name))
@@ -222,6 +238,9 @@ async def run(
     Raises `RunWaiting` when a call needs a person. That includes tools with `needs_approval`.
 
     Args:
+        agent: The agent that starts. It and those that it hands off to are left unchanged.
+        input: The user's text, or a list of input items.
+        session: The `WaypostSession` whose run records it all.
         effects: By tool name, an effect class or options of `@waypost.tool`. Any other tool is `external`.
         key: The input is sent once for each key, by default the input itself. To say the same twice, give keys.
         options: Those of `Runner.run`, such as `context`, `max_turns`, `hooks` and `run_config`.
@@ -249,8 +268,9 @@ async def answer(
     limits = (getattr(settings, "limit", None) for settings in (session.session_settings, config.session_settings))
     if config.session_input_callback or any(limit is not None for limit in limits):
         raise UsageError("A restart needs the whole session. Trim what the model sees with call_model_input_filter.")
-    known, items = declared(effects), [user_message(input)] if isinstance(input, str) else plain(input)
-    async with hosting(session._open) as host:
+    known = declared(effects)
+    items = [user_message(input)] if isinstance(input, str) else plain(input)
+    async with hosting(lambda: host_for(session)) as host:
         host.session.shown_characters = sys.maxsize  # after a restart the model sees what it saw before
         guard = Guard(host, known)
         turns = _Turns(host, guard, name_for(items if key is None else key), options | {"run_config": config}, play)

@@ -25,11 +25,22 @@ def items_of(fold: Fold) -> dict[int, Any]:
     for note in (note.detail for note in fold.notes if note.kind == FRAMEWORK):
         for place in range(*note.get("removed", [0])):
             items.pop(place, None)
-        if (
-            place := note.get("place", -1)
-        ) in items:  # a result with images or files, of which the message has the text
+        place = note.get("place", -1)
+        if place in items:  # a result with images or files, of which the message has the text
             items[place] = items[place] | {"output": note["output"]}
     return items
+
+
+def host_for(session: WaypostSession) -> Host:
+    """Take the session's run."""
+    return Host(session._store, session.session_id, FRAMEWORK, session._options)
+
+
+def _remove(host: Host, start: int, stop: int) -> None:
+    host.session.fold.progress.reply = ""
+    host.session.open = []
+    host.note(removed=[start, stop])
+    host.commit()
 
 
 class WaypostSession:
@@ -38,6 +49,8 @@ class WaypostSession:
     With `Runner.run` itself it keeps history and snapshots, but a crash inside a tool makes the model call again.
 
     Args:
+        store: A `Store` or an `AsyncStore`.
+        session_id: The run's id.
         options: Those of `Store.run`, such as `workspace`.
     """
 
@@ -45,19 +58,19 @@ class WaypostSession:
 
     def __init__(self, store: AnyStore, session_id: str, **options: Unpack[RunOptions]) -> None:
         check_setup(store, options)
-        self.session_id, self._store, self._options = check_id(session_id), store, options
+        self.session_id = check_id(session_id)
+        self._store = store
+        self._options = options
         self._options["dialect"] = "openai-responses"
 
-    def _open(self) -> Host:
-        return Host(self._store, self.session_id, FRAMEWORK, self._options)
-
     async def _change(self, work: Callable[[Host], T]) -> T:
-        async with hosting(self._open) as host:
+        async with hosting(lambda: host_for(self)) as host:
             if host.session.fold.progress.pending:
                 raise UsageError(f"Run {self.session_id} has a call with no outcome. Finish it with run() first.")
             return await off_loop(lambda: work(host))
 
     async def get_items(self, limit: int | None = None) -> list[TResponseInputItem]:
+        """The history, or with `limit` that many of its latest items."""
         fold = await off_loop(lambda: read_fold(opened(self._store), self.session_id, FRAMEWORK))
         items = list(items_of(fold).values()) if fold else []
         if limit is None and self.session_settings:
@@ -65,6 +78,8 @@ class WaypostSession:
         return items if limit is None else items[max(len(items) - limit, 0) :]
 
     async def add_items(self, items: list[TResponseInputItem]) -> None:
+        """Commit `items` at the end of the history."""
+
         def add(host: Host) -> None:
             append(host.session, tuple(items))
             host.commit()
@@ -73,8 +88,11 @@ class WaypostSession:
             await self._change(add)
 
     async def pop_item(self) -> TResponseInputItem | None:
+        """Take the latest item out of the history, and return it. The journal keeps it."""
+
         def pop(host: Host) -> Any:
-            if not (items := items_of(host.session.fold)):
+            items = items_of(host.session.fold)
+            if not items:
                 return None
             place, item = items.popitem()
             _remove(host, place, place + 1)
@@ -83,10 +101,5 @@ class WaypostSession:
         return await self._change(pop)  # type: ignore[no-any-return]
 
     async def clear_session(self) -> None:
+        """Empty the history. The journal keeps the items, and the ledger its effects."""
         await self._change(lambda host: _remove(host, 0, len(host.session.fold.messages)))
-
-
-def _remove(host: Host, start: int, stop: int) -> None:
-    host.session.fold.progress.reply, host.session.open = "", []
-    host.note(removed=[start, stop])
-    host.commit()

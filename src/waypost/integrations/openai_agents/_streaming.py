@@ -38,6 +38,7 @@ class StreamedRun:
 
     @property
     def is_complete(self) -> bool:
+        """Whether the run has ended and been let go."""
         return self._task.done()
 
     def cancel(self) -> None:

@@ -33,7 +33,9 @@ from waypost.integrations._host import Host
 class _ToolCall(FrameworkCall):
     def __init__(self, tool: FunctionTool, context: ToolContext[Any], arguments: str) -> None:
         super().__init__()
-        self._tool, self._context, self._arguments = tool, context, arguments
+        self._tool = tool
+        self._context = context
+        self._arguments = arguments
         self.returned: list[Any] = []
 
     async def arun(self) -> str:
@@ -53,7 +55,8 @@ class _ToolCall(FrameworkCall):
 
 class Guard:
     def __init__(self, host: Host, effects: dict[str, dict[str, Any]]) -> None:
-        self._host, self._effects = host, effects
+        self._host = host
+        self._effects = effects
         self._copies: dict[int, Agent[Any]] = {}
         self.originals: dict[int, Agent[Any]] = {}
         self.calls: list[ToolCall] = []  # those of the latest reply that no tool has claimed yet
@@ -78,7 +81,9 @@ class Guard:
         async def on_invoke_handoff(context: RunContextWrapper[Any], arguments: str) -> Agent[Any]:
             return self.agent(await original.on_invoke_handoff(context, arguments))
 
-        if original._agent_ref and isinstance(target := original._agent_ref(), Agent):
+        reference = original._agent_ref
+        target = reference() if reference else None
+        if isinstance(target, Agent):
             self.agent(target)  # so that a restart can find it by name
         guarded = copy.copy(original)
         guarded.on_invoke_handoff = on_invoke_handoff
@@ -94,7 +99,8 @@ class Guard:
         if not isinstance(tool, FunctionTool):
             return tool  # it runs at the provider
         options = {"timeout": tool.timeout_seconds} | self._effects.get(tool.name, {})
-        inner, outer = copy.copy(tool), copy.copy(tool)
+        inner = copy.copy(tool)
+        outer = copy.copy(tool)
         if options.get("effect", "external") in OUTSIDE:
             # The SDK would turn an exception into a result, though it is no proof that nothing happened.
             set_function_tool_failure_error_function(inner, None)
@@ -114,7 +120,9 @@ class Guard:
                 return attempt.returned[0]
             return result.text if result.done else f"Error: {result.text}"
 
-        outer.on_invoke_tool, outer.needs_approval, outer.timeout_seconds = on_invoke_tool, False, None
+        outer.on_invoke_tool = on_invoke_tool
+        outer.needs_approval = False
+        outer.timeout_seconds = None
         return outer
 
     def _claim(self, provider_id: str) -> ToolCall:
