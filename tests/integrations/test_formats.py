@@ -209,3 +209,38 @@ def test_the_commands_take_a_log_out_and_back_in(cli, store, tmp_path):
     chat = cli("export", "my-session", "--format", "chat").stdout
     assert chat == export_transcript(store, "out", format="chat")
     assert unpaired(json.loads(chat)["messages"]) is None
+
+
+REFUSAL = {"id": "m", "type": "message", "role": "assistant", "content": "Well", "stop_reason": "refusal"}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        [user("Go."), {"role": "assistant", "content": None, "refusal": "I cannot."}],
+        [user("Go."), {"role": "assistant", "content": " "}],
+        [user("Go."), REFUSAL],
+        jsonl([{"type": "user", "message": user("Go.")}, {"type": "assistant", "message": REFUSAL}]),
+    ],
+)
+def test_a_transcript_that_ends_in_a_refusal_or_in_nothing_is_not_done(load, store, content):
+    view = load(content)
+    assert (view.status, view.turn, view.answer) == ("paused", 1, None)
+    assert json.loads(export_transcript(store, "r", format="atif"))["final_metrics"]["total_steps"] == 2
+    assert waypost.Agent(ScriptedModel(lambda prompt: "Gone."), store=store).run(id="r") == "Gone."
+
+
+def test_images_are_imported_whole_and_left_out_of_exports(load, store):
+    data = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
+    image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": data}}
+    messages = [
+        user([{"type": "text", "text": "What is it?"}, image]),
+        {"role": "assistant", "content": [{"type": "tool_use", "id": "t", "name": "zoom", "input": {}}]},
+        user([{"type": "tool_result", "tool_use_id": "t", "content": [image, {"type": "text", "text": "zoomed"}]}]),
+        {"role": "assistant", "content": "A dot."},
+    ]
+    assert load(messages).messages == messages
+    chat = json.loads(export_transcript(store, "r", format="chat"))["messages"]
+    assert [message["content"] for message in chat] == ["What is it?", None, "zoomed", "A dot."]
+    trajectory = export_transcript(store, "r", format="atif")
+    assert "zoomed" in trajectory and data not in trajectory

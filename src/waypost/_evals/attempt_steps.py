@@ -26,6 +26,7 @@ from waypost._evals import agents, results
 from waypost._evals.plan import Plan, attempt_id
 from waypost._evals.suite import Task
 from waypost._journal.reader import Span
+from waypost._journal.records import Setback
 from waypost._runs import watching
 from waypost._runs.files import made_folder
 from waypost._runs.options import RunOptions
@@ -36,6 +37,15 @@ from waypost._runs.views import RunView
 EVALUATION = "evaluation"  # in `Setup.options`: which attempt an episode is
 _SETUP_SECONDS = 3600
 _LOG_BYTES = 4000
+# A broken or truncated reply is the provider's doing, and so is not here.
+_MODEL_FAILURES: dict[Setback, str] = {
+    "refused": "refused",
+    "empty": "unusable",
+    "cut": "unusable",
+    "cut_silent": "unusable",
+    "unrunnable": "unusable",
+    "invalid": "unusable",
+}
 
 
 class Assignment(Struct, frozen=True):
@@ -240,10 +250,25 @@ def _act_watched(
         raise UsageError(
             f"The agent names no dialect. Set its key 'dialect' to one of {', '.join(DIALECTS)}."
         ) from None
+    except WaypostError as error:
+        stopped = _how_the_model_failed(episode.session)
+        if not stopped:
+            raise
+        ended |= {"stopped": stopped, "agent_log": episode.session.secrets.hide(str(error))[:_LOG_BYTES]}
     finally:
         supervisor.alarm(None)
         watching.watchers.remove(watcher)
     return watcher.paused, ended
+
+
+def _how_the_model_failed(session: Session) -> str:
+    """The row's `stopped`, if the run has just given up on the model's own replies.
+
+    That is the model's answer to the task. As an error it would be asked again, and left out of the score.
+    """
+    progress = session.fold.progress
+    has_given_up = not progress.setbacks and session.open_request is None
+    return _MODEL_FAILURES.get(progress.setback, "") if has_given_up else ""
 
 
 def _record_ending(episode: OwnedEpisode, ended: dict[str, Any]) -> None:

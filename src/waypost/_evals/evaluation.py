@@ -133,7 +133,11 @@ def _cores() -> int:
 
 def _in_brief(row: dict[str, Any]) -> str:
     line = f"{row['task']} #{row['attempt']} {row['status']}"
-    if row["stopped"] not in (None, "finished"):
+    if row["stopped"] == "refused":
+        line += " after the model refused"
+    elif row["stopped"] == "unusable":
+        line += " after unusable replies"
+    elif row["stopped"] not in (None, "finished"):
         line += f" at its limit of {row['stopped']}"
     if row["status"] == "passed":
         return line

@@ -97,3 +97,4 @@ def _add_lines(transcript: Transcript, branch: list[Json]) -> None:
             turn = transcript.add({"role": "assistant", "content": [b for part in parts for b in blocks_of(part)]})
             turn.input_tokens, turn.output_tokens = tokens_of(parts[-1])
             turn.model = _text(message, "model")
+            turn.is_refused = parts[-1].get("stop_reason") == "refusal"

@@ -14,11 +14,13 @@ from waypost._base.secrets import Secrets
 from waypost._base.text import decode_typed
 from waypost._base.values import freeze
 from waypost._dialects import join_results, result_message, text_of
+from waypost._dialects.reading import refusal_in
 from waypost._formats import atif, claude_code, message_lists
 from waypost._formats.transcript import Json, Malformed, Transcript, Turn
 from waypost._journal.records import MODEL, TOOL, USER
 from waypost._runs.lifecycle import configure, new_trace
 from waypost._runs.options import check_id
+from waypost._runs.replies import note_setback
 from waypost._runs.session import Session
 from waypost._runs.store import Store
 
@@ -30,12 +32,15 @@ _NOT_FILLER = re.compile(r"[^\s\0\ufeff]")  # a power cut leaves NULs, and joini
 def _read_text(path: Path) -> str:
     try:
         with open(path, "rb") as file:
-            if os.fstat(file.fileno()).st_size > MAX_BYTES or len(data := file.read(MAX_BYTES + 1)) > MAX_BYTES:
+            size = os.fstat(file.fileno()).st_size  # 0 for a pipe
+            data = file.read(MAX_BYTES + 1) if size <= MAX_BYTES else b""
+            if max(size, len(data)) > MAX_BYTES:
                 raise UsageError(f"The transcript {path} is over the limit of {MAX_BYTES >> 20} MB. Split it.")
     except OSError as error:
         raise UsageError(f"Cannot read the transcript {path}: {error.strerror}. Check the path.") from None
     try:
-        if (encoding := json.detect_encoding(data)) in ("utf-16-le", "utf-16-be"):  # with no BOM
+        encoding = json.detect_encoding(data)
+        if encoding in ("utf-16-le", "utf-16-be"):  # with no BOM
             data = "\ufeff".encode(encoding) + data
         return decode_typed(data)
     except UnicodeDecodeError as error:
@@ -134,6 +139,17 @@ def _results(turn: Turn) -> list[Json]:
     return merged
 
 
+def _note_unusable_ending(session: Session, last: Turn) -> None:
+    """A conversation that breaks off at a refusal or an empty reply is not done."""
+    if not last.reply or last.results or last.unanswered or last.after:
+        return
+    if last.is_refused or any(map(refusal_in, last.reply)):
+        note_setback(session, "refused", "the transcript ends in a refusal")
+    elif not "".join(map(text_of, last.reply)).strip():
+        note_setback(session, "empty", "the transcript ends in an empty reply")
+    session.fold.progress.setbacks = 0  # so that a resume asks the model, and does not give up at once
+
+
 def _write(session: Session, transcript: Transcript, source: str) -> None:
     """`Progress.reply` stays empty throughout, so at no checkpoint is a call open."""
     fold = session.fold
@@ -159,6 +175,8 @@ def _write(session: Session, transcript: Transcript, source: str) -> None:
         messages = freeze([*turn.reply, *results, *(message for message, _ in turn.after)], "messages")
         origins = MODEL * len(turn.reply) + TOOL * len(results) + "".join(origin for _, origin in turn.after)
         session.stage(hide(messages), origins)
+        if turn is transcript.turns[-1]:
+            _note_unusable_ending(session, turn)
         session.commit("import" if session.seq else "create", files=False)
 
 

@@ -49,4 +49,5 @@ def read(entries: Iterable[tuple[str, Any]], system: Any = None) -> Transcript:
                 turn.input_tokens = reply.input_tokens
                 turn.output_tokens = reply.output_tokens
                 turn.model = reply.model
+                turn.is_refused = reply.stop == "refused"
     return transcript

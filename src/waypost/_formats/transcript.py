@@ -27,6 +27,7 @@ class Turn(Struct):
     output_tokens: int = 0
     model: str = ""
     time: float = 0.0
+    is_refused: bool = False  # by the stop reason, which is not a part of the message
 
 
 def count(source: Any, *names: str) -> int:

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from waypost._base.codec import encode
 from waypost._base.errors import RunPaused, RunWaiting, UsageError
 from waypost._dialects import Reply, ToolCall, answered
+from waypost._dialects.prices import has_price
 from waypost._effects.invoke import on_thread
 from waypost._effects.results import as_data
 from waypost._effects.tools import AnyTool
@@ -148,19 +149,36 @@ class Host:
         """The model is about to be asked. Raises `RunPaused` at a budget or deadline."""
         with self.lock:
             if not self.session.running:
-                self.session.pause_if_stopping()
-                _check_budget(self.session)
+                self.check_limits()
             tell("request", self.session)
 
-    def stage_reply(self, name: str, reply: Reply) -> None:
-        """Its calls get the ids `name.1`, `name.2` and so on."""
+    def check_limits(self) -> None:
+        """Raises `RunPaused` at a budget or deadline, and `UsageError` if a cost budget cannot be kept."""
+        self.session.pause_if_stopping()
+        self._recall_missing_price()
+        _check_budget(self.session)
+
+    def _recall_missing_price(self) -> None:
+        """A chat has a new owner for each turn, and none of them would see two replies that have no price."""
+        session = self.session
+        setup = session.fold.setup
+        progress = session.fold.progress
+        if not (setup.cost_budget and progress.unpriced) or session.unpriced_model is not None:
+            return
+        model = setup.versions.get("model", "")
+        if not progress.cost or not has_price(model, session.base_url):
+            session.count_unpriced(model)
+
+    def stage_reply(self, name: str, reply: Reply, *, is_paid: bool = True) -> None:
+        """Its calls get the ids `name.1`, `name.2` and so on. One that the program wrote itself is not paid for."""
         session = self.session
         progress = self.session.fold.progress
         progress.turn += 1
         progress.reply = name
         progress.reply_at = len(session.fold.messages)
         progress.ending = ""
-        session.count_spending(reply)
+        if is_paid:
+            session.count_spending(reply)
         progress.context_tokens = reply.input_tokens + reply.output_tokens
         session.stage(session.secrets.hide(as_data(reply.messages)), MODEL * len(reply.messages))
         session.stage_setup(dialect=reply.dialect)

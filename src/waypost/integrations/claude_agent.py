@@ -15,7 +15,9 @@ from typing import Any, Self, Unpack
 from claude_agent_sdk import ClaudeAgentOptions, HookMatcher, SessionKey, SessionStoreEntry, fold_session_summary
 from claude_agent_sdk.types import HookEvent, SessionListSubkeysKey, SessionStoreListEntry, SessionSummaryEntry
 
-from waypost._dialects import answered
+from waypost._base.errors import RunPaused, UsageError
+from waypost._dialects import DIALECTS, Reply, answered
+from waypost._dialects.prices import cost_of
 from waypost._formats import claude_code
 from waypost._journal.fold import Fold
 from waypost._journal.records import MODEL, TOOL, USER, WAYPOST
@@ -27,6 +29,7 @@ __all__ = ["WaypostSessionStore"]
 
 _FRAMEWORK = "claude-agent"
 _EVENTS: tuple[HookEvent, ...] = ("UserPromptSubmit", "PreToolUse", "PostToolUse", "PostToolUseFailure", "Stop")
+_BEFORE_A_REQUEST = ("UserPromptSubmit", "PostToolUse", "PostToolUseFailure")
 _WHEN = {"UserPromptSubmit": "at a prompt", "PreToolUse": "before", "Stop": "at the end"}
 
 
@@ -51,8 +54,11 @@ class _Mirror(Host):
     def _recall(self) -> None:
         transcripts = _transcripts(self.session.fold)
         self._stored = {(subpath, entry.get("uuid")) for subpath, entries in transcripts.items() for entry in entries}
-        replies = [line["message"] for line in transcripts.get("", ()) if _is_message(line)]
-        self._counted = {reply["id"]: claude_code.tokens_of(reply) for reply in replies if reply.get("id")}
+        self._counted: dict[Any, Reply] = {}  # by its id, each reply's usage so far
+        for entries in transcripts.values():
+            for line in filter(_is_reply, entries):
+                if id := line["message"].get("id"):
+                    self._counted[id] = _usage_of(line["message"])
 
     def add(self, key: SessionKey, entries: list[Any]) -> None:
         subpath = key.get("subpath") or ""
@@ -69,7 +75,39 @@ class _Mirror(Host):
         for line in new:
             if not subpath and _is_message(line) and not line.get("isSidechain"):
                 self._show(line)
-        self.commit("step", files=False, status="active" if self.is_working else "")
+            if _is_reply(line):  # a sub-agent's are paid for too
+                self._count(line["message"])
+        self.commit("step", files=False, status=self._status())
+
+    def _status(self) -> str:
+        """The last entries come after the hook that paused the agent."""
+        if self.is_working:
+            return "active"
+        return "paused" if self.session.fold.progress.status == "paused" else ""
+
+    def _count(self, message: dict[str, Any]) -> None:
+        """Each line of a reply repeats its usage so far."""
+        now = _usage_of(message)
+        before = self._counted.get(message.get("id"))
+        self._counted[message.get("id")] = now
+        if before is None:
+            self.session.count_spending(now)
+        elif now != before:
+            progress = self.session.fold.progress
+            progress.input_tokens += now.input_tokens - before.input_tokens
+            progress.output_tokens += now.output_tokens - before.output_tokens
+            progress.cost += (cost_of(now, "", None) or 0) - (cost_of(before, "", None) or 0)
+
+    def reason_to_stop(self) -> str:
+        """At a budget or deadline, pause the run and say why. No exception would reach Claude Code's loop."""
+        try:
+            self.check_limits()
+        except RunPaused as paused:
+            return str(paused)
+        except UsageError as error:
+            self.session.commit("pause", status="paused", reason=str(error))
+            return str(error)
+        return ""
 
     def _show(self, line: dict[str, Any]) -> None:
         """The calls are history here: `Progress.reply` stays empty."""
@@ -85,15 +123,12 @@ class _Mirror(Host):
                 origin = WAYPOST
             session.stage([hide({"role": "user", "content": message.get("content") or ""})], origin)
         elif not claude_code.is_synthetic(line):
-            tokens = claude_code.tokens_of(message)
-            before = self._counted.get(message.get("id"))
-            self._counted[message.get("id")] = tokens  # each line of a reply repeats its usage so far
-            progress.turn += before is None
-            progress.input_tokens += tokens[0] - (before or (0, 0))[0]
-            progress.output_tokens += tokens[1] - (before or (0, 0))[1]
+            is_begun = message.get("id") in self._counted
+            if not is_begun:
+                progress.turn += 1
             blocks = hide(claude_code.blocks_of(message))
             staged = session.staged
-            if before and staged.origins.endswith(MODEL):
+            if is_begun and staged.origins.endswith(MODEL):
                 staged.messages[-1]["content"] += blocks
             else:
                 session.stage([{"role": "assistant", "content": blocks}], MODEL)
@@ -107,6 +142,18 @@ class _Mirror(Host):
 
 def _is_message(line: Any) -> bool:
     return claude_code.is_line(line) and isinstance(line["message"], dict)
+
+
+def _is_reply(line: Any) -> bool:
+    return _is_message(line) and line["type"] == "assistant" and not claude_code.is_synthetic(line)
+
+
+def _usage_of(message: dict[str, Any]) -> Reply:
+    """A reply with only what its price depends on."""
+    response = {"type": "message", "model": message.get("model"), "usage": message.get("usage")}
+    reply = DIALECTS["anthropic"].read_response(response)
+    assert reply
+    return reply
 
 
 class WaypostSessionStore:
@@ -175,10 +222,12 @@ class WaypostSessionStore:
             yield mirror
 
     async def _hook(self, event: Any, tool_use_id: str | None, context: Any) -> Any:
-        await in_thread(self._snapshot, event)
+        if reason := await in_thread(self._on_event, event):
+            return {"continue_": False, "stopReason": reason}
         return {}
 
-    def _snapshot(self, event: dict[str, Any]) -> None:
+    def _on_event(self, event: dict[str, Any]) -> str:
+        """Snapshot the folder. Returns why the agent must stop, if it must."""
         name = event["hook_event_name"]
         known = self._ids.get(event["session_id"])
         id = known[1] if known else run_id(event["session_id"])
@@ -193,8 +242,12 @@ class WaypostSessionStore:
                 reason = f"{when} {event.get('tool_name', '')}".strip()
                 status = "done" if name == "Stop" else "active"
                 session.commit("checkpoint", files=False, status=status, reason=reason)
-        if name == "Stop":
+            reason_to_stop = mirror.reason_to_stop() if name in _BEFORE_A_REQUEST else ""
+            if reason_to_stop:
+                mirror.is_working = False
+        if name == "Stop" or reason_to_stop:
             self._rest(id)
+        return reason_to_stop
 
     def _rest(self, id: str) -> None:
         if id in self._working:

@@ -34,6 +34,8 @@ __all__ = ["WaypostCapability"]
 
 _FRAMEWORK = "pydantic-ai"
 _RETRY = {"retry": True}  # in place of a result: the tool asked the model to try again
+# Pydantic AI names its counts as genai-prices does. Only some providers report each.
+_PRICED_USAGE = ("cache_read_tokens", "cache_write_tokens", "cache_write_1h_tokens", "web_searches")
 _NOT_DONE = (ModelRetry, exceptions.ToolRetryError, exceptions.ToolRetriesExceeded)
 
 
@@ -47,6 +49,20 @@ def _load(data: Any) -> Any:
 
 def _name(response: ModelResponse) -> str:
     return name_for(response.timestamp.timestamp(), [call.tool_call_id for call in response.tool_calls])
+
+
+def _as_reply(response: ModelResponse) -> Reply:
+    calls = [(call.tool_call_id, call.tool_name, call.args or {}) for call in response.tool_calls]
+    usage = response.usage
+    return Reply(
+        messages=[chat_reply(response.text or "", calls)],
+        dialect="openai",
+        model=response.model_name or "",
+        input_tokens=usage.input_tokens,
+        output_tokens=usage.output_tokens,
+        priced_usage={name: getattr(usage, name, 0) for name in _PRICED_USAGE},
+        service_tier=str((response.provider_details or {}).get("service_tier") or ""),
+    )
 
 
 def _words(content: Any) -> str:
@@ -240,12 +256,9 @@ class _Replay(AbstractCapability[Any]):
 
     def _record(self, request: ModelMessage, response: ModelResponse) -> None:
         host = self._host
-        usage = response.usage
-        calls = [(call.tool_call_id, call.tool_name, call.args or {}) for call in response.tool_calls]
-        message = chat_reply(response.text or "", calls)
-        model = response.model_name or ""
-        reply = Reply([message], "openai", model, usage.input_tokens, usage.output_tokens)
+        reply = _as_reply(response)
         with host.lock:
+            host.session.base_url = response.provider_url
             self._show(request)
             host.stage_reply(_name(response), reply)
             tell("reply", host.session, reply)

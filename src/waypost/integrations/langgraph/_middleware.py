@@ -19,7 +19,7 @@ from waypost._runs.watching import tell
 from waypost.integrations._calls import Effects, FrameworkCall, declared, is_read
 from waypost.integrations._host import Result, in_thread, name_for
 from waypost.integrations.langgraph._saver import WaypostSaver, threads_of
-from waypost.integrations.langgraph._thread import Thread, as_reply, message_name
+from waypost.integrations.langgraph._thread import Thread, as_reply, is_from_provider, message_name
 
 Answer = ToolMessage | Command[Any]
 
@@ -168,6 +168,8 @@ class WaypostMiddleware(AgentMiddleware[Any, Any, Any]):
 
 def _heard(thread: Thread, response: ModelResponse[Any]) -> ModelResponse[Any]:
     replies = [message for message in response.result if isinstance(message, AIMessage)]
+    if not all(map(is_from_provider, replies)):  # the saver will not know that a model gave it
+        thread.session.count_unpriced()
     tell("reply", thread.session, as_reply(replies[-1]) if replies else None)
     return response
 

@@ -16,6 +16,7 @@ from msgspec import DecodeError, msgpack
 from waypost._base.errors import RunBusy, WaypostError
 from waypost._base.secrets import Secrets
 from waypost._dialects import Reply, ToolCall
+from waypost._dialects.blocks import count_at
 from waypost._formats.chat import chat_reply
 from waypost._journal.records import Note
 from waypost._runs.options import Path, RunOptions
@@ -37,9 +38,33 @@ def message_name(message: BaseMessage, position: int) -> str:
 def as_reply(message: AIMessage) -> Reply:
     calls = [(call["id"], call["name"], call["args"]) for call in message.tool_calls]
     usage: Mapping[str, Any] = message.usage_metadata or {}
-    tokens = usage.get("input_tokens", 0), usage.get("output_tokens", 0)
-    model = str(message.response_metadata.get("model_name") or "")
-    return Reply([chat_reply(str(message.text), calls)], "openai", model, *tokens)
+    tier = str(message.response_metadata.get("service_tier") or "")
+    return Reply(
+        messages=[chat_reply(str(message.text), calls)],
+        dialect="openai",
+        model=str(message.response_metadata.get("model_name") or ""),
+        input_tokens=usage.get("input_tokens", 0),
+        output_tokens=usage.get("output_tokens", 0),
+        priced_usage=_cached_tokens(usage.get("input_token_details"), tier),
+        service_tier=tier,
+    )
+
+
+def _cached_tokens(details: Any, tier: str) -> dict[str, int]:
+    """LangChain puts OpenAI's service tier before the names, and may count Anthropic's writes only by lifetime."""
+    read = count_at(details, "cache_read") or count_at(details, f"{tier}_cache_read")
+    written = count_at(details, "cache_creation") or count_at(details, f"{tier}_cache_creation")
+    for_an_hour = count_at(details, "ephemeral_1h_input_tokens")
+    return {
+        "cache_read_tokens": read,
+        "cache_write_tokens": written or count_at(details, "ephemeral_5m_input_tokens") + for_an_hour,
+        "cache_write_1h_tokens": for_an_hour,
+    }
+
+
+def is_from_provider(message: AIMessage) -> bool:
+    """False for an example or a greeting that the program put in the model's mouth."""
+    return bool(message.usage_metadata or message.response_metadata)
 
 
 def _without_secrets(value: Any, secrets: Secrets) -> Any:
@@ -129,7 +154,7 @@ class Thread(Host):
             shown.append(name)
             text = str(message.text)
             if isinstance(message, AIMessage):
-                self.stage_reply(name, as_reply(message))
+                self.stage_reply(name, as_reply(message), is_paid=is_from_provider(message))
             elif isinstance(message, ToolMessage):
                 self.stage_message({"role": "tool", "tool_call_id": message.tool_call_id, "content": text})
             else:

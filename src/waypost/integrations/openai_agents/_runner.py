@@ -25,6 +25,8 @@ from agents import (
     TResponseInputItem,
     Usage,
 )
+from agents.models import get_default_model
+from agents.models.multi_provider import MultiProvider
 from agents.result import RunResultBase
 from agents.run_config import CallModelData, ModelInputData
 from openai._models import construct_type
@@ -32,6 +34,7 @@ from openai.types.responses import ResponseOutputItem, ResponseStreamEvent
 
 from waypost._base.errors import UsageError, WaypostError, warn
 from waypost._dialects import Reply, ToolCall, answered, calls_in, plain, text_of, user_message
+from waypost._dialects.blocks import count_at, kind_of
 from waypost._effects.results import as_data
 from waypost._runs.advance import _tell_of_other_branches
 from waypost._runs.aio import off_loop
@@ -68,6 +71,26 @@ class _Recorded(Model):
         events.append({"type": "response.completed", "response": {"output": self._items}})
         for number, event in enumerate(events):
             yield construct_type(type_=ResponseStreamEvent, value=event | {"sequence_number": number})
+
+
+def _model_name(agent: Agent[Any], config: RunConfig) -> str:
+    """The one that was asked for: the SDK drops the name that a response has."""
+    model = config.model or agent.model
+    if model is None:
+        return get_default_model() if isinstance(config.model_provider, MultiProvider) else ""
+    if isinstance(model, str):
+        return model.removeprefix("openai/")
+    return str(getattr(model, "model", ""))
+
+
+def _as_reply(items: list[Any], model: str, usage: Usage) -> Reply:
+    details = usage.input_tokens_details.model_dump()
+    priced = {
+        "cache_read_tokens": count_at(details, "cached_tokens"),
+        "cache_write_tokens": count_at(details, "cache_write_tokens"),
+        "web_searches": sum(kind_of(item) == "web_search_call" for item in items),
+    }
+    return Reply(items, "openai-responses", model, usage.input_tokens, usage.output_tokens, priced_usage=priced)
 
 
 class _Turns:
@@ -197,9 +220,7 @@ class _Turns:
         host = self._host
         name = os.urandom(6).hex()
         items = as_data(response.to_input_items())
-        model = self._config.model or agent.model
-        model = model if isinstance(model, str) else str(getattr(model, "model", ""))
-        reply = Reply(items, "openai-responses", model, response.usage.input_tokens, response.usage.output_tokens)
+        reply = _as_reply(items, _model_name(agent, self._config), response.usage)
         with host.lock:
             start = len(host.session.fold.messages)
             host.stage_reply(name, reply)
