@@ -1,7 +1,5 @@
 """What a model makes of a task is scored. What its provider does is an error."""
 
-import base64
-
 import pytest
 
 from support.server import FORMS, Failure, anthropic_form

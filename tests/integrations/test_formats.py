@@ -227,7 +227,7 @@ def test_a_transcript_that_ends_in_a_refusal_or_in_nothing_is_not_done(load, sto
     view = load(content)
     assert (view.status, view.turn, view.answer) == ("paused", 1, None)
     assert json.loads(export_transcript(store, "r", format="atif"))["final_metrics"]["total_steps"] == 2
-    assert waypost.Agent(ScriptedModel(lambda prompt: "Gone."), store=store).run(id="r") == "Gone."
+    assert waypost.Agent(ScriptedModel(lambda prompt: "Gone."), store=store).run("r").answer == "Gone."
 
 
 def test_images_are_imported_whole_and_left_out_of_exports(load, store):

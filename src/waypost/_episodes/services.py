@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import re
 import shlex
@@ -10,6 +11,7 @@ import time
 from pathlib import Path
 
 from waypost._base.errors import WaypostError, warn
+from waypost._base.retry import backoff
 from waypost._base.secrets import Secrets
 from waypost._base.text import clip
 from waypost._episodes.recipe import Outside, Recipe, Service
@@ -55,7 +57,7 @@ def start_services(sandbox: Sandbox, recipe: Recipe, secrets: Secrets) -> None:
 
 def _wait_until_ready(sandbox: Sandbox, service: Service, file: str) -> str:
     until = time.monotonic() + service.ready_seconds
-    nap = 0.005
+    looks = 0
     while service.ready and run_for(sandbox, service.ready, until - time.monotonic()).code != 0:
         # Exit code 0 is how a program that puts itself in the background returns.
         code = sandbox.exec(["cat", f"{file}.exit"]).stdout.strip()
@@ -63,8 +65,13 @@ def _wait_until_ready(sandbox: Sandbox, service: Service, file: str) -> str:
             return f"exited with {clip(code.decode(errors='replace'), 10)}"
         if time.monotonic() > until:
             return f"was not ready within {service.ready_seconds:g} s"
-        time.sleep(nap := min(nap * 1.5, 0.25))
+        looks += 1
+        _pause_after(looks)
     return ""
+
+
+def _pause_after(looks: int) -> None:
+    time.sleep(backoff(looks, first=0.005, longest=0.25))
 
 
 def wind_down(sandbox: Sandbox, recipe: Recipe) -> None:
@@ -82,17 +89,19 @@ def _ask_to_exit(sandbox: Sandbox, recipe: Recipe) -> None:
         if service.stop and run_for(sandbox, service.stop, recipe.stop_seconds).code != 0:
             warn(f"The stop command of the service {service.name} failed, so the service is ended by a signal.")
     until = time.monotonic() + recipe.stop_seconds
-    nap = 0.005
     known: set[int] = set()
     asked: set[int] = set()
-    while (processes := _started_by_commands(sandbox, known)) and time.monotonic() < until:
+    for looks in itertools.count(1):
+        processes = _started_by_commands(sandbox, known)
+        if not processes or time.monotonic() >= until:
+            return
         # A program ends its own helpers, in the order that it needs. A shell does not.
         heads = {pid for pid, (_, parent) in processes.items() if processes.get(parent, ("sh",))[0] in _SHELLS}
         if kills := [f"kill -{_polite_signal(processes[pid][0])} {pid}" for pid in heads - asked]:
             run_for(sandbox, "; ".join(kills), recipe.stop_seconds)
         known = set(processes)
         asked = asked | heads
-        time.sleep(nap := min(nap * 1.5, 0.25))
+        _pause_after(looks)
 
 
 def _polite_signal(program: str) -> str:

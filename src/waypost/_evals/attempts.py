@@ -18,6 +18,7 @@ import msgspec
 from msgspec.structs import replace
 
 from waypost._base.errors import RunPaused, UsageError
+from waypost._base.retry import backoff
 from waypost._episodes import baseline as baselines
 from waypost._evals.attempt_steps import Assignment
 from waypost._evals.plan import Plan
@@ -147,8 +148,8 @@ class Worker:
                 if row["status"] == "error":
                     row |= {"reason": ending.error, "log": ending.log}
                 break
-            self._wait(min(_FIRST_BACKOFF_SECONDS * 2 ** min(failures, 10), _LONGEST_BACKOFF_SECONDS))
             failures += 1
+            self._wait(backoff(failures, first=_FIRST_BACKOFF_SECONDS, longest=_LONGEST_BACKOFF_SECONDS))
         return row | {"retries": max(failures, row["retries"])}
 
 

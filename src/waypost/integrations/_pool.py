@@ -11,11 +11,11 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Generic, TypeVar
 from urllib.parse import quote
 
-from waypost._base.errors import RunBusy, RunNotFound, RunWaiting, WaypostError, warn
+from waypost._base.errors import RunNotFound, RunWaiting, WaypostError, warn
+from waypost._base.retry import wait_while_busy
 from waypost._journal.fold import Fold
 from waypost._journal.records import FRAMEWORK
 from waypost._runs.aio import off_loop
-from waypost._runs.options import POLL_SECONDS
 from waypost._runs.store import Store
 from waypost._storage.catalog import lingering
 from waypost.integrations._host import Host, in_thread, name_for
@@ -47,16 +47,8 @@ def read_fold(store: Store, id: str, framework: str) -> Fold | None:
 
 def delete_run(store: Store, id: str, seconds: float) -> None:
     """Delete the run, if there is one, once another process has stopped lingering."""
-    give_up = time.monotonic() + seconds
-    while True:
-        try:
-            return store.delete(id)
-        except RunNotFound:
-            return None
-        except RunBusy:
-            if time.monotonic() >= give_up:
-                raise
-        time.sleep(POLL_SECONDS)
+    with contextlib.suppress(RunNotFound):
+        wait_while_busy(lambda: store.delete(id), seconds)
 
 
 class _Slot(Generic[H]):
