@@ -6,6 +6,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from waypost._dialects.base import ANTHROPIC, Prompt, Reply, Schema, Sent, Stop, ToolCall
 from waypost._dialects.blocks import (
     NO_OUTPUT,
@@ -37,6 +39,7 @@ _STOPS: dict[str | None, Stop] = {
 _THINKING = ("thinking", "redacted_thinking")
 _PROVIDER_CALLS = ("server_tool_use", "mcp_tool_use")
 _OWN_BLOCKS = frozenset({"tool_use", "tool_result", "redacted_thinking", *_PROVIDER_CALLS})
+_BILLED_APART = ("compaction", "advisor_message")  # iterations that the totals in `usage` leave out
 _FIRST_BINDING_VERSION = (5, 1)
 
 
@@ -48,26 +51,17 @@ class AnthropicMessages:
         if response.get("type") != "message" or not ("stop_reason" in response or "usage" in response):
             return None
         usage = as_dict(response.get("usage"))
-        priced = {
-            "cache_read_tokens": count_at(usage, "cache_read_input_tokens"),
-            "cache_write_tokens": count_at(usage, "cache_creation_input_tokens"),
-            "cache_write_1h_tokens": count_at(usage, "cache_creation", "ephemeral_1h_input_tokens"),
-            "web_searches": count_at(usage, "server_tool_use", "web_search_requests"),
-        }
         reason = response.get("stop_reason")
         stop = _STOPS.get(str(reason) if reason else None, "broken")
         content = response.get("content") or []
-        return Reply(
+        return replace(
+            _all_spending(usage, str(response.get("model") or "")),
             messages=[{"role": "assistant", "content": content}],
-            dialect=self.name,
-            model=str(response.get("model") or ""),
-            input_tokens=count_at(usage, "input_tokens") + priced["cache_read_tokens"] + priced["cache_write_tokens"],
-            output_tokens=count_at(usage, "output_tokens"),
             stop=stop,
             explanation=str(as_dict(response.get("stop_details")).get("explanation") or reason),
-            priced_usage=priced,
             container=_container_to_go_on_in(response, stop),
             context_edited="context_management" in response,
+            last_prompt_tokens=_last_prompt_tokens(usage, content),
         )
 
     def claims(self, message: Json) -> bool:
@@ -141,6 +135,40 @@ class AnthropicMessages:
     def request(self, prompt: Prompt) -> Json:
         optional = {"system": prompt.system, "tools": list(prompt.tools), "container": prompt.container}
         return {"messages": prompt.messages} | {name: value for name, value in optional.items() if value}
+
+
+def _spending(usage: Json, model: str) -> Reply:
+    priced = {
+        "cache_read_tokens": count_at(usage, "cache_read_input_tokens"),
+        "cache_write_tokens": count_at(usage, "cache_creation_input_tokens"),
+        "cache_write_1h_tokens": count_at(usage, "cache_creation", "ephemeral_1h_input_tokens"),
+        "web_searches": count_at(usage, "server_tool_use", "web_search_requests"),
+    }
+    input_tokens = count_at(usage, "input_tokens") + priced["cache_read_tokens"] + priced["cache_write_tokens"]
+    return Reply([], ANTHROPIC, model, input_tokens, count_at(usage, "output_tokens"), priced_usage=priced)
+
+
+def _all_spending(usage: Json, model: str) -> Reply:
+    parts = [_spending(usage, model)]
+    for iteration in dicts_in(usage.get("iterations")):
+        if kind_of(iteration) in _BILLED_APART:
+            parts.append(_spending(iteration, str(iteration.get("model") or model)))
+    if len(parts) == 1:
+        return parts[0]
+    parts = [part for part in parts if part.input_tokens or part.output_tokens]  # a reply may be a compaction alone
+    input_tokens = sum(part.input_tokens for part in parts)
+    output_tokens = sum(part.output_tokens for part in parts)
+    return Reply([], ANTHROPIC, model, input_tokens, output_tokens, billed_parts=parts)
+
+
+def _last_prompt_tokens(usage: Json, content: Any) -> int | None:
+    iterations = dicts_in(usage.get("iterations"))
+    readings = [iteration for iteration in iterations if kind_of(iteration) not in _BILLED_APART]
+    if readings:
+        return _spending(readings[-1], "").input_tokens
+    if iterations or any(kind_of(block).endswith("_tool_result") for block in dicts_in(content)):
+        return 0
+    return None
 
 
 def _container_to_go_on_in(response: Json, stop: Stop) -> str:

@@ -40,6 +40,15 @@ class Reply(Struct):
     service_tier: str = ""
     container: str = ""  # the provider's sandbox, if the next request must name it
     context_edited: bool = False  # the provider says that it left part of the prompt out
+    # The provider's own tools make it read the prompt several times, and `input_tokens` is then the sum.
+    # This is the last reading alone, 0 if that is unknown, and None if there was only one.
+    last_prompt_tokens: int | None = None
+    billed_parts: list[Reply] = []  # if the counts are the sum of several pieces of work, each with its own model
+
+    @property
+    def prompt_tokens(self) -> int:
+        """The size of the context that was sent; 0 if the reply does not tell."""
+        return self.input_tokens if self.last_prompt_tokens is None else self.last_prompt_tokens
 
 
 class Schema(NamedTuple):

@@ -45,7 +45,10 @@ _STOPS: dict[str, Stop] = {
 }
 _MEDIA_BLOCKS = ("image_url", "file", "input_audio")
 # Servers send these and refuse to take them back. Other unknown fields stay: they may hold reasoning or signatures.
-_ONE_WAY_FIELDS = ("annotations", "channel", "executed_tools", "function_call", "images", "index", "parsed", "refusal")
+_ONE_WAY_FIELDS = (
+    *("annotations", "audio", "channel", "executed_tools", "function_call", "images", "index", "parsed"),
+    *("refusal", "token_id"),
+)
 _MEDIA_FOLLOWS = "(The attachments of this result are in the next user message.)"
 
 
@@ -62,18 +65,18 @@ class OpenAIChat:
         stop, explanation = _stop_of(choices[0])
         usage = as_dict(response.get("usage"))
         cached = count_at(usage, "prompt_tokens_details", "cached_tokens") or count_at(usage, "prompt_cache_hit_tokens")
+        prompt_tokens = count_at(usage, "prompt_tokens")
+        # For Gemini, OpenRouter counts a token as both written to the cache and read from it.
+        written = min(count_at(usage, "prompt_tokens_details", "cache_write_tokens"), max(prompt_tokens - cached, 0))
         return Reply(
             messages=[choices[0]["message"]],
             dialect=self.name,
             model=str(response.get("model") or ""),
-            input_tokens=count_at(usage, "prompt_tokens"),
-            output_tokens=count_at(usage, "completion_tokens"),
+            input_tokens=prompt_tokens,
+            output_tokens=_output_tokens(usage),
             stop=stop,
             explanation=explanation,
-            priced_usage={
-                "cache_read_tokens": cached,
-                "cache_write_tokens": count_at(usage, "prompt_tokens_details", "cache_write_tokens"),
-            },
+            priced_usage={"cache_read_tokens": cached, "cache_write_tokens": written},
             service_tier=str(response.get("service_tier") or ""),
         )
 
@@ -85,7 +88,8 @@ class OpenAIChat:
     def calls_in(self, message: Json) -> list[tuple[Any, Any, Any]]:
         calls = []
         for call in dicts_in(message.get("tool_calls")):
-            if type(custom := call.get("custom")) is dict:  # its input is free text
+            if _is_custom(call):
+                custom = call["custom"]
                 calls.append((call.get("id"), custom.get("name"), custom.get("input")))
             else:
                 function = as_dict(call.get("function"))
@@ -98,7 +102,8 @@ class OpenAIChat:
         return [(message.get("tool_call_id"), text_in(message.get("content")))]
 
     def unrunnable_call(self, messages: Sequence[Json]) -> str:
-        return "function_call" if any(message.get("function_call") for message in messages) else ""
+        is_called = any(as_dict(message.get("function_call")).get("name") for message in messages)
+        return "function_call" if is_called else ""
 
     def inline_media(self, block: Json) -> InlineMedia | None:
         if block.get("type") == "image_url":
@@ -126,7 +131,7 @@ class OpenAIChat:
     def sendable(self, messages: Sequence[Json], reasoning_from: int) -> list[Sent]:
         sent: list[Sent] = []
         attachments: list[Sent] = []  # a tool's message can hold only text, and nothing may stand between results
-        for at, message in enumerate(messages):
+        for at, message in enumerate(_with_distinct_call_ids(messages)):
             if message.get("role") == "tool":
                 result, media = _apart_from_media(message)
                 sent.append(Sent(at, result))
@@ -151,6 +156,47 @@ class OpenAIChat:
         if prompt.tools:
             arguments["tools"] = list(prompt.tools)
         return arguments
+
+
+def _output_tokens(usage: Json) -> int:
+    """Gemini bills its reasoning as output, but counts it only in the total."""
+    completion_tokens = count_at(usage, "completion_tokens")
+    if prompt_tokens := count_at(usage, "prompt_tokens"):
+        return max(completion_tokens, count_at(usage, "total_tokens") - prompt_tokens)
+    return completion_tokens
+
+
+def _is_custom(call: Json) -> bool:
+    """Whether its input is free text. Snowflake sends every field that it knows, with the unused ones blank."""
+    return bool(as_dict(call.get("custom")).get("name"))
+
+
+def _with_distinct_call_ids(messages: Sequence[Json]) -> list[Json]:
+    """Some servers give a reply's calls no ids, or the same one. Results then answer those calls in order."""
+    mended = []
+    unanswered: list[tuple[Any, Any]] = []  # each call's stored id, and the one that is sent
+    for at, message in enumerate(messages):
+        if calls := dicts_in(message.get("tool_calls")):
+            stored = [call.get("id") for call in calls]
+            sent = _distinct_ids(stored, at)
+            unanswered = list(zip(stored, sent, strict=True))
+            calls = [call | {"id": id} for call, id in zip(calls, sent, strict=True)]
+            message = message | {"tool_calls": calls}
+        elif message.get("role") == "tool":
+            ids = next((ids for ids in unanswered if ids[0] == message.get("tool_call_id")), None)
+            if ids:
+                unanswered.remove(ids)
+                message = message | {"tool_call_id": ids[1]}
+        mended.append(message)
+    return mended
+
+
+def _distinct_ids(ids: list[Any], place: int) -> list[Any]:
+    """A new id depends only on its place, so prompts stay cached. It has nine characters, as Mistral demands."""
+    distinct: list[Any] = []
+    for number, id in enumerate(ids):
+        distinct.append(id if id and id not in distinct else f"c{place:05}{number:03}")
+    return distinct
 
 
 def _stop_of(choice: Json) -> tuple[Stop, str]:
@@ -205,7 +251,9 @@ def _sendable_reply(message: Json) -> Json | None:
 
 
 def _sendable_call(call: Json) -> Json:
-    call = without(call, ["index"])
+    if _is_custom(call):
+        return without(call, ["index", "function"])
+    call = without(call, ["index", "custom"])
     if type(call.get("function")) is not dict:
         return call
     function = with_sendable_arguments(without(call["function"], ["parsed_arguments"]))

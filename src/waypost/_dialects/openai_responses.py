@@ -34,6 +34,7 @@ _INCOMPLETE: dict[str, Stop] = {
 _OWN_BLOCKS = ("input_text", "input_image", "input_file", "output_text")
 # The client is to carry these out, and they are no function calls.
 _UNRUNNABLE_CALLS = ("apply_patch_call", "computer_call", "custom_tool_call", "local_shell_call", "shell_call")
+_PROVIDER_CALLS = ("web_search_call", "file_search_call", "code_interpreter_call", "mcp_call")
 _APPROVAL_REQUEST = "mcp_approval_request"
 # Beside the calls, these come from the provider.
 _MODEL_ITEMS = frozenset(
@@ -87,6 +88,7 @@ class OpenAIResponses:
             },
             service_tier=str(response.get("service_tier") or ""),
             context_edited=response.get("truncation") == "auto",
+            last_prompt_tokens=0 if any(kind_of(item) in _PROVIDER_CALLS for item in items) else None,
         )
 
     def claims(self, message: Json) -> bool:
@@ -158,7 +160,7 @@ def _stop_of(response: Json, items: list[Json]) -> tuple[Stop, str]:
     if status == "incomplete":
         reason = str(as_dict(response.get("incomplete_details")).get("reason") or "")
         return _INCOMPLETE.get(reason, "broken"), reason
-    if status != "completed":
+    if status not in ("completed", "complete"):
         error = as_dict(response.get("error"))
         code = str(error.get("code"))
         is_refusal = "policy" in code or code == "invalid_prompt"

@@ -33,6 +33,11 @@ def has_price(model: str, base_url: str | None) -> bool:
 
 def cost_of(reply: Reply, asked_model: str, base_url: str | None) -> float | None:
     """US dollars, or None if the model has no known price or the reply has no usable counts."""
+    costs = [_cost_of_part(part, asked_model, base_url) for part in reply.billed_parts or [reply]]
+    return None if None in costs else sum(cost or 0.0 for cost in costs)
+
+
+def _cost_of_part(reply: Reply, asked_model: str, base_url: str | None) -> float | None:
     from genai_prices import Usage
 
     found = _find(reply.model, base_url) or _find(asked_model, base_url)

@@ -47,7 +47,7 @@ def _why_unusable(session: Session, reply: Reply) -> tuple[Setback, str]:
         return "empty", "the reply was empty"
     if window := _window_if_truncated(session, reply):
         handover.learn_window(session, window)
-        why = f"the server read only {reply.input_tokens} tokens of a longer prompt"
+        why = f"the server read only {reply.prompt_tokens} tokens of a longer prompt"
         warn(f"Run {session.run.id}: {why}, so it hands over. Give the server a larger context window if you can.")
         return "truncated", why
     return "", ""
@@ -71,8 +71,8 @@ def _window_if_truncated(session: Session, reply: Reply) -> int:
     progress = session.fold.progress
     if session.open_request is None or reply.context_edited:
         return 0
-    if is_truncated(session.fold.messages, progress.reply_at, progress.prompt_tokens, reply.input_tokens):
-        return max(progress.prompt_tokens, reply.input_tokens)
+    if is_truncated(session.fold.messages, progress.reply_at, progress.prompt_tokens, reply.prompt_tokens):
+        return max(progress.prompt_tokens, reply.prompt_tokens)
     return 0
 
 
@@ -81,9 +81,9 @@ def _add_to_context(session: Session, reply: Reply) -> None:
     _start_reply(session, _ENDINGS.get(reply.stop, ""))
     session.stage(reply.messages, MODEL * len(reply.messages))
     progress.container = reply.container
-    progress.prompt_tokens = reply.input_tokens
-    if reply.input_tokens:
-        progress.context_tokens = reply.input_tokens + reply.output_tokens
+    progress.prompt_tokens = reply.prompt_tokens
+    if reply.prompt_tokens:
+        progress.context_tokens = reply.prompt_tokens + reply.output_tokens
         progress.measured = len(session.fold.messages)
     if reply.stop == "cut":
         note_setback(session, "cut", "the reply reached its token limit")
