@@ -15,7 +15,7 @@ _EXIT_CODES = {UsageError: 2, RunWaiting: 3, RunBusy: 4, RunPaused: 5, WaypostEr
 # In the order of `--help`. Only the module of the command that is asked for is loaded.
 _COMMANDS = {
     "running": "run resume",
-    "looking": "ls show",
+    "run_status": "ls show",
     "holds": "resolve approve deny",
     "history": "log diff cat",
     "branching": "rewind fork",
@@ -35,9 +35,19 @@ _COMMANDS = {
 
 def _mask_typed_passwords() -> None:
     """A URL in the wrong place is quoted by whatever refuses it, perhaps cut short."""
-    if starts := [match[1] for word in sys.argv if (match := re.match(r"(postgres(?:ql)?://[^/:@]*:)[^/]*@", word))]:
-        password, write = re.compile(f"({'|'.join(map(re.escape, starts))})[^@\\s]*"), sys.stderr.write
-        sys.stderr.write = lambda text: write(password.sub(r"\1***", text) if isinstance(text, str) else text)  # type: ignore[method-assign]
+    matches = [re.match(r"(postgres(?:ql)?://[^/:@]*:)[^/]*@", word) for word in sys.argv]
+    starts = [re.escape(match[1]) for match in matches if match]
+    if not starts:
+        return
+    password = re.compile(f"({'|'.join(starts)})[^@\\s]*")
+    write = sys.stderr.write
+
+    def write_masked(text: str) -> int:
+        if isinstance(text, str):  # click writes bytes, to learn what kind of stream this is
+            text = password.sub(r"\1***", text)
+        return write(text)
+
+    sys.stderr.write = write_masked  # type: ignore[method-assign,assignment]
 
 
 def main() -> None:

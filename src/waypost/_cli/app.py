@@ -132,6 +132,14 @@ def say_json(value: Any, *, indent: int | None = 2) -> None:
     print(json.dumps(jsonable(value), indent=indent if sys.stdout.isatty() else None), flush=True)
 
 
+def say_result(value: Any, text: str, *, as_json: bool) -> None:
+    """Print a command's result as JSON or in words."""
+    if as_json:
+        say_json(value)
+    else:
+        say(text)
+
+
 def say_table(header: list[str], rows: list[list[str]]) -> None:
     """Plain columns. The last may be of any length."""
     cells = [header, *([printable(cell) for cell in row] for row in rows)]

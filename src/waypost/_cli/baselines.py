@@ -66,7 +66,10 @@ def build(
     decode = codecs.getincrementaldecoder("utf-8")("replace").decode
     with _baselines(store) as baselines:
         built = baselines.build(file, on_output=lambda data: say(decode(data), error=True, end=""))
-    say_json(_about(built)) if json else say(str(built))
+    if json:
+        say_json(_about(built))
+    else:
+        say(str(built))
 
 
 @baseline_app.command("ls", hidden=True)
@@ -80,11 +83,14 @@ def list_baselines(store: StoreOption = None, json: JsonOption = False) -> None:
     elif not found:
         say("No baselines.", error=True)
     else:
-        rows = [
-            [str(b), local_time(b.built), b.settings["runtime"], b.settings["base"] + " (drifted)" * b.drifted()]
-            for b in found
-        ]
-        say_table(["BASELINE", "BUILT", "RUNTIME", "BASE"], rows)
+        say_table(["BASELINE", "BUILT", "RUNTIME", "BASE"], [_row(baseline) for baseline in found])
+
+
+def _row(baseline: Baseline) -> list[str]:
+    base = baseline.settings["base"]
+    if baseline.drifted():
+        base += " (drifted)"
+    return [str(baseline), local_time(baseline.built), baseline.settings["runtime"], base]
 
 
 @baseline_app.command("inspect")
@@ -108,12 +114,15 @@ def delete_baseline(name: Name, yes: YesOption = False, store: StoreOption = Non
 def check(name: Name, store: StoreOption = None, json: JsonOption = False) -> None:
     """Test resume, reset and deletion on throw-away episodes, and name any residue."""
     with _baselines(store) as baselines:
-        findings = baselines.check(baseline := baselines.get(name))
+        baseline = baselines.get(name)
+        findings = baselines.check(baseline)
     if json:
         say_json(findings)
-    for finding in [] if json else findings:
-        say("\n    ".join([f"{finding.test}: {'ok' if finding.passed else 'FAILED'}", *finding.residue]))
+    else:
+        for finding in findings:
+            say("\n    ".join([f"{finding.test}: {'ok' if finding.passed else 'FAILED'}", *finding.residue]))
     if baseline.settings["network"]:
         complain("This baseline has the network. What an episode leaves there is seen only by `outside.check`.")
-    if failed := [finding.test for finding in findings if not finding.passed]:
+    failed = [finding.test for finding in findings if not finding.passed]
+    if failed:
         raise WaypostError(f"{baseline} fails at {' and '.join(failed)}. Remove what its episodes share.")

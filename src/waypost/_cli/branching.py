@@ -33,7 +33,10 @@ def rewind(
         opened._secrets = recorded_secrets(opened.read(id))
         if dry_run:
             preview = opened.preview_rewind(id, to, only=only)
-            say_json(preview) if json else _say_preview(preview, refused=not force and only != "conversation")
+            if json:
+                say_json(preview)
+            else:
+                _say_preview(preview, refused=not force and only != "conversation")
             return
         seq = opened.rewind(id, to, force=force, only=only)
         rewound = next(c for c in reversed(opened.log(id, after=seq - 2)) if c.kind == "rewind")
@@ -48,7 +51,8 @@ def _say_preview(preview: RewindPreview, *, refused: bool) -> None:
     if preview.effects:
         say("\noutside effects that would stay")
     for effect in preview.effects:
-        say(f"  {effect['tool']} {as_text(effect['args'], 200)}" + " (in doubt)" * (effect["status"] != "done"))
+        doubt = "" if effect["status"] == "done" else " (in doubt)"
+        say(f"  {effect['tool']} {as_text(effect['args'], 200)}{doubt}")
     if preview.unsaved:
         outcome = "The rewind needs --force, which saves them first." if refused else "They would be saved first."
         say(f"\nNo checkpoint holds the changes to {name_some(preview.unsaved)}. {outcome}")

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from waypost._cli.app import JsonOption, YesOption, app, confirm, say, say_json
+from waypost._cli.app import JsonOption, YesOption, app, confirm, say, say_result
 
 
 @app.command(context_settings={"allow_interspersed_args": False})
@@ -86,5 +86,5 @@ def crashtest(
     finally:
         if bar.live.is_started:
             bar.stop()
-    say_json(report) if json else say(str(report))
+    say_result(report, str(report), as_json=json)
     raise typer.Exit(0 if report.passed else 1)

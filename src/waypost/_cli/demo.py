@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 _RUN = "demo"
 _ORDERS = {order: 500 + order * 37 % 400 for order in range(101, 114)}  # cents. Three turns each, then the answer
 _TURNS = 3 * len(_ORDERS) + 1
-_FATAL_TURN, _FATAL_ORDER = 23, 108
+_FATAL_TURN = 23
+_FATAL_ORDER = 108
 _READY = "ready to be killed\n"
 
 
@@ -54,7 +55,8 @@ def demo(
         _start_worker(root, kill=False)
         checks = _check(root, killed_in)
     if json:
-        say_json({"turns": _TURNS, "killed_in_turn": killed_in, "checks": checks, "folder": folder and root})
+        kept_in = root if folder else folder
+        say_json({"turns": _TURNS, "killed_in_turn": killed_in, "checks": checks, "folder": kept_in})
     else:
         say("\n" + "\n".join(f"{'ok    ' if held else 'FAILED'}  {claim}" for claim, held in checks.items()))
     if not all(checks.values()):
@@ -76,7 +78,8 @@ def _lay_out(root: Path) -> None:
 def _start_worker(root: Path, *, kill: bool) -> None:
     import subprocess
 
-    command = [sys.executable, "-P", "-c", f"from {__name__} import work; work()", str(root), "stall" * kill]
+    stall = "stall" if kill else ""
+    command = [sys.executable, "-P", "-c", f"from {__name__} import work; work()", str(root), stall]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as worker:
         assert worker.stdout
         if worker.stdout.readline() == _READY:
@@ -138,7 +141,8 @@ def work() -> None:
     from waypost._cli.app import complain, report_warnings
     from waypost.testing import ScriptedModel
 
-    root, stall = Path(sys.argv[1]), sys.argv[2]
+    root = Path(sys.argv[1])
+    stall = sys.argv[2]
 
     @tool(effect="idempotent")
     def refund(call: Call, order: int, cents: int) -> str:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from waypost._cli.app import JsonOption, app, say, say_json
+
+if TYPE_CHECKING:
+    from waypost._runtimes.probes import Probe
 
 
 @app.command()
@@ -24,11 +27,19 @@ def doctor(
     for result in probe_each(runtimes or []):
         found.append(result)
         if not json:
-            say(f"{result.runtime:<10}  {'works' if result.works else 'no':<5}  {result.detail}")
-            limits = result.works and f"limits: {', '.join(result.limits) or 'none'}"
-            for line in filter(None, [limits, result.fix]):
-                say(f"{'':<19}{line}")
+            _say_probe(result)
     if json:
         say_json(found)
-    if not (all if runtimes else any)(result.works for result in found):
+    working = [result.works for result in found]
+    is_enough = all(working) if runtimes else any(working)
+    if not is_enough:
         raise typer.Exit(1)
+
+
+def _say_probe(result: Probe) -> None:
+    say(f"{result.runtime:<10}  {'works' if result.works else 'no':<5}  {result.detail}")
+    indent = " " * 19
+    if result.works:
+        say(f"{indent}limits: {', '.join(result.limits) or 'none'}")
+    if result.fix:
+        say(f"{indent}{result.fix}")

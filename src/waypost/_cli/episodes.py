@@ -25,6 +25,7 @@ from waypost._cli.app import (
     open_store,
     say,
     say_json,
+    say_result,
     say_table,
 )
 from waypost._cli.baselines import say_fields
@@ -39,7 +40,8 @@ episode_app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Wor
 app.add_typer(episode_app, name="episode")
 
 EpisodeId = Annotated[str, typer.Argument(metavar="ID", help="The episode.")]
-_TIMED_OUT, _PIPE_CLOSED = 124, 128 + signal.SIGPIPE
+_TIMED_OUT = 124
+_PIPE_CLOSED = 128 + signal.SIGPIPE
 
 
 @contextlib.contextmanager
@@ -56,7 +58,7 @@ def episodes_in(location: str | None, id: str | None = None) -> Iterator[Episode
 def _report(episodes: Episodes, id: str, as_json: bool) -> None:
     info = episodes.inspect(id)
     runtime = f" in runtime {info.runtime_id}: {info.isolation}" if info.runtime_id else ""
-    say_json(info) if as_json else say(f"Episode {id}@{info.seq} is {info.state}{runtime}.")
+    say_result(info, f"Episode {id}@{info.seq} is {info.state}{runtime}.", as_json=as_json)
 
 
 def _sweep(episodes: Episodes) -> None:
@@ -137,7 +139,8 @@ def execute(
 ) -> None:
     """Run a command in the workspace, pass on its output and exit code, and checkpoint."""
     with episodes_in(store, id) as episodes, _opened(episodes, id, wait) as episode:
-        if not episode.runtime_id and (facts := episode.facts).state != "finished":
+        facts = episode.facts
+        if not episode.runtime_id and facts.state != "finished":
             episode.keep_running = facts.state == "running" and bool(facts.machine)
             if episode.keep_running:
                 complain(f"The runtime of {id} had ended. This is a new one, with only the saved paths.")

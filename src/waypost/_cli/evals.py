@@ -54,7 +54,7 @@ def finish(
 ) -> None:
     """Stop the episode, judge it in a fresh runtime, and apply its retention. Exits with 1 if it failed."""
     with episodes_in(store) as episodes:
-        known = bool(episodes._store._storage.catalog.list_runs(id)) if id.isprintable() else False
+        known = id.isprintable() and bool(episodes._store._storage.catalog.list_runs(id))
     with episodes_in(store, id if known else None) as episodes:
         verdict = episodes.finish(id, verify=verify, verify_files=verify_files, verify_seconds=verify_seconds, out=out)
     _say_verdict(verdict, json, log=verdict.status == "failed")
@@ -147,7 +147,10 @@ def _progress() -> Iterator[Callable[[EvaluationProgress], None]]:
     bar = rich.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
 
     def show(progress: EvaluationProgress) -> None:
-        say(progress.message, error=True) if progress.row else complain(progress.message)
+        if progress.row:
+            say(progress.message, error=True)
+        else:
+            complain(progress.message)
         if progress.total and sys.stderr.isatty():
             if not bar.task_ids:
                 bar.add_task("", total=progress.total, completed=progress.done)
@@ -169,7 +172,8 @@ def _say_summary(summary: dict[str, Any], as_json: bool) -> None:
         shares = [share(value) for value in (figures["reward"], *figures["pass_at"].values())]
         return [name, *counts, *shares, f"{figures['tokens']:,}", f"{figures['seconds']:,.1f}"]
 
-    total, errors = summary["total"], summary["errors"]
+    total = summary["total"]
+    errors = summary["errors"]
     if as_json:
         say_json(summary)
     else:

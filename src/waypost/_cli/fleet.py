@@ -13,10 +13,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from waypost._base.errors import RunPaused, RunWaiting, UsageError, WaypostError
-from waypost._base.text import read_typed
 from waypost._cli import running
 from waypost._cli.app import JsonOption, RunId, StoreOption, app, open_store, say, say_json
-from waypost._cli.settings import parse_policy, secrets_of
+from waypost._cli.settings import parse_policy, read_system_prompt, secrets_of
 from waypost._cli.tools_file import load_tools
 from waypost._journal.records import COMMAND, EPISODE
 from waypost._runs.store import Store
@@ -73,13 +72,15 @@ def worker(
 
         @cache
         def agent_with(name: str, is_episode: bool) -> Agent:
-            (provider := Provider(name)).check_key()
+            provider = Provider(name)
+            provider.check_key()
             allowed = is_episode if allow_shell is None else allow_shell
             kind = EpisodeAgent if is_episode else Agent
             return kind(provider, tools=given, shell="allow" if allowed else "ask", reply_tokens=reply_tokens)
 
         def agent_for(view: RunView) -> Agent:
-            if not (name := view._recorded.get(COMMAND, {}).get("model") or model):
+            name = view._recorded.get(COMMAND, {}).get("model") or model
+            if not name:
                 raise UsageError(f"Run {view.id} has no model. Pass --model to `waypost submit`, or to the workers.")
             return agent_with(str(name), EPISODE in view._recorded)
 
@@ -135,7 +136,7 @@ def submit(
             goal=goal,
             workspace=workspace,
             baseline=baseline,
-            system=system and read_typed(system, "system prompt"),
+            system=read_system_prompt(system),
             rules=rule or (),
             message=message,
             message_key=message_key,
@@ -156,7 +157,7 @@ def submit(
 
 def _report(view: RunView, *, as_json: bool) -> None:
     if as_json:
-        from waypost._cli.looking import summary
+        from waypost._cli.run_status import summary
 
         say_json(summary(view))
     elif view.status == "done":
@@ -207,7 +208,8 @@ def servers(
     except ImportError as error:
         raise UsageError(f"The servers need {error.name}. Install waypost[postgres,temporal].") from None
 
-    started, stopping = Servers(Path(folder).expanduser()), threading.Event()
+    started = Servers(Path(folder).expanduser())
+    stopping = threading.Event()
     try:
         with draining_on_signals(stopping):
             started.start(*PROGRAMS)

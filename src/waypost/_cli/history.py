@@ -55,18 +55,24 @@ def log(id: RunId, store: StoreOption = None, json: JsonOption = False) -> None:
     else:
         rows = []
         for checkpoint, (node, split_line) in zip(found, _draw(found), strict=True):
-            notes = [f"[{checkpoint.label}]"] if checkpoint.label else []
-            notes += [] if checkpoint.restorable else ["(pruned)"]
-            notes += [f"(forked as {name_some(checkpoint.forks, 5)})"] if checkpoint.forks else []
-            what = " ".join([*notes, clip(checkpoint.summary, 100)])
-            rows.append(
-                [node, str(checkpoint.seq), str(checkpoint.turn), local_time(checkpoint.time), checkpoint.kind, what]
-            )
+            when = local_time(checkpoint.time)
+            rows.append([node, str(checkpoint.seq), str(checkpoint.turn), when, checkpoint.kind, _what(checkpoint)])
             if split_line:
                 rows.append([split_line, "", "", "", "", ""])
         say_table(["", "SEQ", "TURN", "TIME", "KIND", "WHAT"], rows)
     if damage:
         raise damage
+
+
+def _what(checkpoint: Checkpoint) -> str:
+    notes = []
+    if checkpoint.label:
+        notes.append(f"[{checkpoint.label}]")
+    if not checkpoint.restorable:
+        notes.append("(pruned)")
+    if checkpoint.forks:
+        notes.append(f"(forked as {name_some(checkpoint.forks, 5)})")
+    return " ".join([*notes, clip(checkpoint.summary, 100)])
 
 
 def _draw(found: list[Checkpoint]) -> list[tuple[str, str]]:
@@ -93,12 +99,16 @@ def _draw(found: list[Checkpoint]) -> list[tuple[str, str]]:
         cells[lane] = cells[min(lane, _MOST_LANES - 1)] = "*" if seq in current else "o"
         # The present branch keeps the lane, so that it runs straight down.
         first, *others = sorted(children.get(seq, [0]), key=lambda child: (child not in current, -child))
-        lanes[lane], new = first, []
+        lanes[lane] = first
+        new = []
         for child in others:
             new.append(free_lane(lane + 1))
             lanes[new[-1]] = child
-        parting = ["+" if at == lane else "." if at in new else "|" if due else " " for at, due in enumerate(lanes)]
-        lines.append((text(cells), text(parting, range(lane, max(new))) if new else ""))
+        parting = ""
+        if new:
+            marks = {lane: "+"} | dict.fromkeys(new, ".")
+            parting = text([marks.get(at, "|" if due else " ") for at, due in enumerate(lanes)], range(lane, max(new)))
+        lines.append((text(cells), parting))
     return lines
 
 
@@ -112,8 +122,9 @@ def diff(
 ) -> None:
     """Show how messages, state and files differ between two checkpoints."""
     with open_store(store) as opened:
-        for reference in (old, new) if patch else ():
-            opened._storage.catalog.restorable(opened._locate(*split(reference))[1])
+        if patch:
+            for reference in (old, new):
+                opened._storage.catalog.restorable(opened._locate(*split(reference))[1])
         found = opened.diff(old, new)
     if json:
         say_json(found)
@@ -131,37 +142,62 @@ def as_text(value: Any, limit: int) -> str:
 
 
 def say_diff(found: Diff) -> None:
-    from waypost._upkeep.compare import is_git_data, spell_move
+    from waypost._upkeep.compare import spell_move
 
     say(f"{found.old} -> {found.new}")
     if found.files == [] and not (found.messages or found.state):
         say("No differences.")
-    if found.messages:
-        say("\nmessages")
+    _say_section("messages", _message_lines(found))
+    _say_section("state", _state_lines(found))
+    _say_section("files", _file_lines(found))
+    _say_section("git refs", [spell_move(move) for move in found.refs])
+    patches = "".join(change.patch for change in found.files or ())
+    if patches:
+        say("\n" + patches, end="")
+
+
+def _say_section(title: str, lines: list[str]) -> None:
+    if lines:
+        say(f"\n{title}")
+    for line in lines:
+        say(f"  {line}")
+
+
+def _message_lines(found: Diff) -> list[str]:
+    lines = []
     for item in found.messages:
         calls = [f"{call.tool} {as_text(call.args, 2000)}" for call in calls_in(item.message)]
         parts = [text_of(item.message), *calls, *(text for _, text in results_in(item.message))]
-        say(f"  {_SIGNS[item.change]} {item.origin}: {clip('  '.join(filter(None, parts)), 2000)}")
-    if found.state:
-        say("\nstate")
+        lines.append(f"{_SIGNS[item.change]} {item.origin}: {clip('  '.join(filter(None, parts)), 2000)}")
+    return lines
+
+
+def _state_lines(found: Diff) -> list[str]:
+    lines = []
     for edit in found.state:
-        values = [edit.old] * (edit.change != "added") + [edit.new] * (edit.change != "removed")
-        say(f"  {_SIGNS[edit.change]} {spell('state', edit.path)}: {' -> '.join(as_text(v, 200) for v in values)}")
+        values = []
+        if edit.change != "added":
+            values.append(as_text(edit.old, 200))
+        if edit.change != "removed":
+            values.append(as_text(edit.new, 200))
+        lines.append(f"{_SIGNS[edit.change]} {spell('state', edit.path)}: {' -> '.join(values)}")
+    return lines
+
+
+def _file_lines(found: Diff) -> list[str]:
+    from waypost._upkeep.compare import is_git_data
+
     if found.files is None:
-        say("\nfiles\n  not compared: retention has dropped one of these checkpoints")
-    elif found.files:
-        say("\nfiles")
-        shown = [change for change in found.files if not is_git_data(change.path)]
-        for change in shown:
-            say(f"  {_SIGNS[change.change]} {name_some([change.path])}{'/' * (change.kind == 'folder')}")
-        if hidden := len(found.files) - len(shown):
-            say(f"  ~ {hidden} path(s) under .git")
-    if found.refs:
-        say("\ngit refs")
-    for move in found.refs:
-        say(f"  {spell_move(move)}")
-    if patches := "".join(change.patch for change in found.files or ()):
-        say("\n" + patches, end="")
+        return ["not compared: retention has dropped one of these checkpoints"]
+    lines = []
+    for change in found.files:
+        if not is_git_data(change.path):
+            slash = "/" if change.kind == "folder" else ""
+            lines.append(f"{_SIGNS[change.change]} {name_some([change.path])}{slash}")
+    hidden = len(found.files) - len(lines)
+    if hidden:
+        lines.append(f"~ {hidden} path(s) under .git")
+    return lines
 
 
 @app.command()

@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 from waypost._cli.app import JsonOption, RunId, StoreOption, app, open_store, say, say_json
+from waypost._cli.fleet_handoff import awaits_workers
 from waypost._cli.settings import recorded_secrets
-from waypost._cli.sleeping import awaits_workers
 from waypost._runs.options import UNSET
 from waypost._runs.store import Store
 

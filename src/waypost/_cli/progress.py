@@ -40,14 +40,19 @@ class _Status:
     """The last line of a terminal: what is going on now, and for how long."""
 
     def __init__(self) -> None:
-        self.doing, self.text, self.since = "opening", "", time.monotonic()
+        self._begin("opening")
+
+    def _begin(self, doing: str) -> None:
+        self.doing = doing
+        self.text = ""
+        self.since = time.monotonic()
 
     def hear(self, event: Event) -> None:
         if event.kind == "text":
             self.text = (self.text + event.text)[-400:]
             return
         doing = event.call.tool if event.kind == "call" and event.call else "the model"
-        self.doing, self.text, self.since = f"turn {event.turn} · {doing}", "", time.monotonic()
+        self._begin(f"turn {event.turn} · {doing}")
 
     def __rich__(self) -> Text:
         from rich.text import Text
@@ -59,7 +64,9 @@ class _Status:
 
 def show_progress(events: Iterable[Event]) -> list[Event]:
     """Report the events, and return those that ended the run."""
-    status, ending, said = _Status(), [], None
+    status = _Status()
+    ending = []
+    said = None
     with contextlib.ExitStack() as stack:
         if sys.stderr.isatty():
             from rich.console import Console

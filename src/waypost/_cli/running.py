@@ -6,22 +6,26 @@ import contextlib
 import os
 import signal
 import time
-from typing import Annotated, Any, Literal
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from waypost._base.errors import RunBusy, RunNotFound, RunPaused, RunWaiting, UsageError
-from waypost._base.text import read_typed
 from waypost._cli.app import JsonOption, RunId, StoreOption, app, open_store, say, say_json
-from waypost._cli.looking import summary
+from waypost._cli.fleet_handoff import awaits_workers, leave_to_workers
 from waypost._cli.progress import show_progress, spell_call
+from waypost._cli.run_status import summary
 from waypost._cli.sandboxing import agent_for, is_sandboxed
-from waypost._cli.settings import bring_back_tools, parse_policy, secrets_of, settings_for
-from waypost._cli.sleeping import awaits_workers, leave_to_workers
+from waypost._cli.settings import bring_back_tools, parse_policy, read_system_prompt, secrets_of, settings_for
 from waypost._cli.tools_file import load_tools
 from waypost._journal.records import COMMAND
 from waypost._runs.options import Budget
 from waypost._runs.store import Store
+from waypost._runs.views import RunView
+
+if TYPE_CHECKING:
+    from waypost._agent.events import Event
 
 Model = Annotated[str | None, typer.Option(metavar="PROVIDER:NAME", help="anthropic, openai or openai-responses.")]
 Workspace = Annotated[
@@ -145,66 +149,94 @@ def resume(
 
 
 def _drive(given: dict[str, Any]) -> None:
-    from waypost._agent.models import Provider
-    from waypost._runs.handover import check_own_loop
-
     id = given["id"]
     with open_store(given["store"]) as store:
-        earlier = None
-        with contextlib.suppress(*[RunNotFound] if "goal" in given else []):
-            earlier = store.read(id)
-            check_own_loop(id, earlier._fold.setup, "carry it on")
+        earlier = _earlier_run(store, given)
         takes_over = "goal" in given or given["tools"] or given["model"]
         if earlier and not takes_over and awaits_workers(store, id):
-            return leave_to_workers(store, earlier, given)
-        settings = settings_for(given, earlier)
-        store._secrets = secrets_of(settings)
-        provider = Provider(settings["model"])
+            leave_to_workers(store, earlier, given)
+            return
+        events = _start(store, given, earlier)
+        asks_nothing_new = False
         if earlier:
-            bring_back_tools(store, earlier, given, settings)
-        tools, assumptions = load_tools(settings.get("tools", []))
-        for tool in tools:
-            tool.timeout = tool.timeout or settings.get("tool_timeout") or None
-        agent = agent_for(given, earlier)(
-            provider,
-            tools=tools,
-            store=store,
-            system=given["system"] and read_typed(given["system"], "system prompt"),
-            shell="allow" if settings.get("allow_shell", is_sandboxed(given, earlier)) else "ask",
-            reply_tokens=settings.get("reply_tokens"),
-        )
-        if earlier is None:
-            provider.check_key()
-        turns, tokens, seconds = (settings.get(name) or None for name in ("max_turns", "max_tokens", "deadline"))
-        events = agent.stream(
-            id,
-            goal=given.get("goal"),
-            start_from=given.get("start_from"),
-            rules=given["rule"],
-            assumptions=assumptions,
-            message=given.get("message"),
-            message_key=given.get("message_key"),
-            workspace="."
-            if given["workspace"] is None and not (earlier or given.get("baseline"))
-            else given["workspace"],
-            differences=given["differences"],
-            wait=given["wait"],
-            policy=parse_policy(settings.get("checkpoint")),
-            budget=Budget(turns=turns, tokens=tokens, seconds=seconds),
-            state_version=earlier._fold.setup.state_version if earlier else None,
-            context_window=settings.get("context_window"),
-            handover_turns=settings.get("handover_turns") or None,
-            archive=settings.get("archive"),
-            _recorded={COMMAND: settings},
-        )
-        unchanged = earlier and given.get("goal") in (None, earlier.goal) and given.get("message") is None
-        del earlier
+            asks_nothing_new = given.get("goal") in (None, earlier.goal) and given.get("message") is None
+        del earlier  # it holds the whole context in memory
         try:
             _report(store, id, events, as_json=given["json"])
         except RunBusy:  # a finished run needs no folder to give its answer
-            if not unchanged or (view := store.read(id)).status != "done":
+            if not asks_nothing_new:
                 raise
-            say_json(summary(view)) if given["json"] else say(view.answer or "")
+            view = store.read(id)
+            if view.status != "done":
+                raise
+            if given["json"]:
+                say_json(summary(view))
+            else:
+                say(view.answer or "")
+
+
+def _earlier_run(store: Store, given: dict[str, Any]) -> RunView | None:
+    from waypost._runs.handover import check_own_loop
+
+    try:
+        earlier = store.read(given["id"])
+    except RunNotFound:
+        if "goal" in given:  # `run` makes it, and `resume` does not
+            return None
+        raise
+    check_own_loop(given["id"], earlier._fold.setup, "carry it on")
+    return earlier
+
+
+def _start(store: Store, given: dict[str, Any], earlier: RunView | None) -> Iterator[Event]:
+    """The run's events. It is opened when the first one is asked for."""
+    from waypost._agent.models import Provider
+
+    settings = settings_for(given, earlier)
+    store._secrets = secrets_of(settings)
+    provider = Provider(settings["model"])
+    if earlier:
+        bring_back_tools(store, earlier, given, settings)
+    tools, assumptions = load_tools(settings.get("tools", []))
+    for tool in tools:
+        tool.timeout = tool.timeout or settings.get("tool_timeout") or None
+    agent = agent_for(given, earlier)(
+        provider,
+        tools=tools,
+        store=store,
+        system=read_system_prompt(given["system"]),
+        shell="allow" if settings.get("allow_shell", is_sandboxed(given, earlier)) else "ask",
+        reply_tokens=settings.get("reply_tokens"),
+    )
+    if earlier is None:
+        provider.check_key()
+    workspace = given["workspace"]
+    if workspace is None and not earlier and not given.get("baseline"):
+        workspace = "."
+    budget = Budget(
+        turns=settings.get("max_turns") or None,
+        tokens=settings.get("max_tokens") or None,
+        seconds=settings.get("deadline") or None,
+    )
+    return agent.stream(
+        given["id"],
+        goal=given.get("goal"),
+        start_from=given.get("start_from"),
+        rules=given["rule"],
+        assumptions=assumptions,
+        message=given.get("message"),
+        message_key=given.get("message_key"),
+        workspace=workspace,
+        differences=given["differences"],
+        wait=given["wait"],
+        policy=parse_policy(settings.get("checkpoint")),
+        budget=budget,
+        state_version=earlier._fold.setup.state_version if earlier else None,
+        context_window=settings.get("context_window"),
+        handover_turns=settings.get("handover_turns") or None,
+        archive=settings.get("archive"),
+        _recorded={COMMAND: settings},
+    )
 
 
 def _report(store: Store, id: str, events: Any, *, as_json: bool) -> None:
@@ -218,8 +250,10 @@ def _report(store: Store, id: str, events: Any, *, as_json: bool) -> None:
     except (KeyboardInterrupt, SystemExit):
         if not store._storage.catalog.list_runs(id):
             raise RunPaused(f"Run {id} was stopped before it began. Repeat the command to start it.") from None
-        ending, stop = [], RunPaused(f"Run {id} was stopped, and is saved. Carry on with `waypost resume {id}`.")
-    if holds := [event.call for event in ending if event.call]:
+        ending = []
+        stop = RunPaused(f"Run {id} was stopped, and is saved. Carry on with `waypost resume {id}`.")
+    holds = [event.call for event in ending if event.call]
+    if holds:
         stop = RunWaiting(id, holds)
         for hold in holds:
             say(f"{hold.status}: {spell_call(hold, 2000)}", error=True)

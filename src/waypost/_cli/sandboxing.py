@@ -15,7 +15,9 @@ if TYPE_CHECKING:
 
 
 def is_sandboxed(given: dict[str, Any], earlier: RunView | None) -> bool:
-    return given.get("baseline") is not None or given.get("sandbox") or bool(earlier and EPISODE in earlier._recorded)
+    if given.get("baseline") is not None or given.get("sandbox"):
+        return True
+    return earlier is not None and EPISODE in earlier._recorded
 
 
 def agent_for(given: dict[str, Any], earlier: RunView | None) -> Callable[..., Agent]:
@@ -26,7 +28,8 @@ def agent_for(given: dict[str, Any], earlier: RunView | None) -> Callable[..., A
     own_folder = bool(given.get("sandbox") or was)
     if given.get("baseline") is not None and given.get("sandbox"):
         raise UsageError("--baseline makes a workspace of its own, and --sandbox works in yours. Choose one.")
-    if not own_folder and (stray := [n for n in ("network", "mount", "runtime") if given[n] not in (None, [])]):
+    stray = [name for name in ("network", "mount", "runtime") if given[name] not in (None, [])]
+    if stray and not own_folder:
         raise UsageError(
             f"--{stray[0]} goes with --sandbox; a baseline sets it in its file. Add --sandbox, or drop it."
         )

@@ -8,6 +8,7 @@ from typing import Any
 
 from waypost._base.errors import UsageError
 from waypost._base.secrets import registered
+from waypost._base.text import read_typed
 from waypost._journal.records import COMMAND
 from waypost._runs.options import Policy
 from waypost._runs.store import Store
@@ -21,10 +22,12 @@ _RECORDED = (
 
 
 def parse_policy(text: str | None) -> Policy | None:
-    if text in (None, "step"):
+    if text is None or text == "step":
         return None
+    if text == "manual":
+        return Policy()
     fields: dict[str, Any] = {}
-    for part in [] if text == "manual" else str(text).split(","):
+    for part in text.split(","):
         match part.strip().partition("="):
             case "turns", _, count if count.isdecimal():
                 fields["every_turns"] = int(count)
@@ -44,6 +47,12 @@ def parse_policy(text: str | None) -> Policy | None:
     return Policy(**fields)
 
 
+def read_system_prompt(file: str | None) -> str | None:
+    if not file:
+        return file
+    return read_typed(file, "system prompt")
+
+
 def settings_for(given: dict[str, Any], earlier: RunView | None) -> dict[str, Any]:
     new = {name: given[name] for name in _RECORDED if given[name] not in (None, [])}
     for name in new.keys() & {"env_file", "archive"}:
@@ -58,7 +67,8 @@ def settings_for(given: dict[str, Any], earlier: RunView | None) -> dict[str, An
 
 
 def secrets_of(settings: dict[str, Any]) -> dict[str, str]:
-    if unset := [name for name in settings.get("secret", []) if not os.environ.get(name)]:
+    unset = [name for name in settings.get("secret", []) if not os.environ.get(name)]
+    if unset:
         raise UsageError(f"The run keeps ${unset[0]} secret, but it is not set. Set it.")
     named = {name: os.environ[name] for name in settings.get("secret", [])}
     return registered(settings.get("env_file")) | registered(named)
@@ -71,8 +81,11 @@ def recorded_secrets(view: RunView) -> dict[str, str]:
 
 def bring_back_tools(store: Store, earlier: RunView, given: dict[str, Any], settings: dict[str, Any]) -> None:
     """Tools that were kept in a workspace that is gone are loaded from where it is restored."""
-    old, paths = earlier.workspace, [Path(file) for file in settings.get("tools", [])]
-    if not old or (old.is_dir() and any(old.iterdir())) or not any(path.is_relative_to(old) for path in paths):
+    old = earlier.workspace
+    if old is None or (old.is_dir() and any(old.iterdir())):
+        return
+    paths = [Path(file) for file in settings.get("tools", [])]
+    if not any(path.is_relative_to(old) for path in paths):
         return
     from waypost._runs import files, sandboxed
     from waypost._workspace.workspace import checked_folder

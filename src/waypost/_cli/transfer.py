@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from waypost._base.errors import UsageError
-from waypost._cli.app import JsonOption, Reference, StoreOption, app, open_store, say, say_json, split
+from waypost._cli.app import JsonOption, Reference, StoreOption, app, open_store, say, say_result, split
 from waypost._runs.store import Store
 
 ARCHIVE = "archive"
@@ -52,7 +52,9 @@ def export(
     from waypost._upkeep.transfer import new_file
 
     id, at = split(reference)
-    format = format or ("json" if json or at or (output or "").lower().endswith(".json") else ARCHIVE)
+    if not format:
+        wants_json = json or at or (output or "").lower().endswith(".json")
+        format = "json" if wants_json else ARCHIVE
     if format not in (ARCHIVE, *TEXT_FORMATS):
         raise UsageError(f"There is no format {format!r:.60}. Use one of {', '.join([ARCHIVE, *TEXT_FORMATS])}.")
     if format == ARCHIVE and at:
@@ -61,15 +63,23 @@ def export(
         raise UsageError("An archive is written to a file. Name one with --out.")
     with open_store(store) as opened:
         if format == ARCHIVE:
-            opened.export(id, output := output or f"{id}.waypost", overwrite=force)
+            output = output or f"{id}.waypost"
+            opened.export(id, output, overwrite=force)
         else:
             text = TEXT_FORMATS[format](opened, id, at)
             if output is None or output == "-":
-                say(text, end="") if sys.stdout.isatty() else sys.stdout.buffer.write(text.encode())
+                _print_whole(text)
                 return
             with new_file(output, overwrite=force) as file:
                 file.write(text.encode())
     say(output)
+
+
+def _print_whole(text: str) -> None:
+    if sys.stdout.isatty():
+        say(text, end="")
+    else:
+        sys.stdout.buffer.write(text.encode())
 
 
 @app.command("import")
@@ -92,8 +102,8 @@ def import_(
 
     with open_store(store) as opened:
         try:
-            id = opened.import_run(file, id=id, max_bytes=max_size and max_size << 20)
+            id = opened.import_run(file, id=id, max_bytes=None if max_size is None else max_size << 20)
         except NotOurs:
             id = import_transcript(opened, file, id=id)
         view = opened.read(id)
-    say_json({"id": id, "seq": view.seq, "turn": view.turn}) if json else say(id)
+    say_result({"id": id, "seq": view.seq, "turn": view.turn}, id, as_json=json)

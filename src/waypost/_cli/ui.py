@@ -46,7 +46,10 @@ def ui(
             secrets_of=recorded_secrets,
         )
         url = viewer.url + place
-        say_json({"url": url}, indent=None) if json else say(url)
+        if json:
+            say_json({"url": url}, indent=None)
+        else:
+            say(url)
         say("Whoever has this URL on this machine can read and steer your runs. Ctrl-C stops the page.", error=True)
         if open:
             import threading

@@ -33,7 +33,8 @@ AnyRun = Annotated[str | None, typer.Argument(metavar="[ID]", help="Default: eve
 def spell_bytes(count: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
         if count < 999.5:
-            return f"{count:.{0 if unit == 'B' or count >= 100 else 1}f} {unit}"
+            decimals = 0 if unit == "B" or count >= 100 else 1
+            return f"{count:.{decimals}f} {unit}"
         count /= 1000
     return f"{count:.1f} TB"
 
@@ -68,7 +69,8 @@ def size(id: AnyRun = None, store: StoreOption = None, json: JsonOption = False)
 
 
 def _age(text: str) -> timedelta:
-    if not (match := re.fullmatch(r"([0-9]{1,7}(?:\.[0-9]+)?) ?([smhdw])", text.strip())):
+    match = re.fullmatch(r"([0-9]{1,7}(?:\.[0-9]+)?) ?([smhdw])", text.strip())
+    if not match:
         raise UsageError(f"{text!r:.60} is not an age. Give a number with s, m, h, d or w, such as 12h or 7d.")
     return timedelta(seconds=float(match[1]) * _SECONDS[match[2]])
 

@@ -53,7 +53,8 @@ class Decide(Action):
                 store.deny(self.run, self.call, reason=self.text)
             case "answer":
                 with store._borrow(self.run, "journal") as session:
-                    if not (asked := session.pending(self.call)) or asked.hold != "question":
+                    asked = session.pending(self.call)
+                    if asked is None or asked.hold != "question":
                         raise UsageError("That question no longer waits for an answer. Reload the page.")
                     send(session, self.text, None)
         return {}

@@ -16,7 +16,7 @@ from waypost._effects.ledger import Known, Ledger, learn
 from waypost._journal.fold import Fold
 from waypost._journal.reader import Span
 from waypost._journal.records import ORIGINS
-from waypost._runs.log import Branches, RunInfo
+from waypost._runs.log import Branches, Checkpoint, RunInfo
 from waypost._runs.options import check_id
 from waypost._runs.store import Store
 from waypost._runs.views import RunView, open_calls
@@ -25,7 +25,10 @@ from waypost._upkeep.compare import Diff, is_git_data, spell_move
 
 Json = dict[str, Any]
 Count = Annotated[int, Meta(ge=0, lt=SEQS)]
-PAGE, MOST_CHANGES, MOST_PATHS, MOST_TEXT = 50, 200, 2000, 200_000
+PAGE = 50
+MOST_CHANGES = 200
+MOST_PATHS = 2000
+MOST_TEXT = 200_000
 _NOT_A_RESTART = ("create", "fork", "resolve", "rewind", "message")  # a person takes the run for these
 
 
@@ -59,8 +62,14 @@ def shown(value: Any) -> str:
             value = json.dumps(value, indent=2, ensure_ascii=False, default=repr)
         except ValueError:
             value = "(holds a number too large to show)"
-    rest = f"\n… and {len(value) - MOST_TEXT} more characters" * (len(value) > MOST_TEXT)
-    return printable(value[:MOST_TEXT]) + rest
+    text = printable(value[:MOST_TEXT])
+    if len(value) > MOST_TEXT:
+        text += f"\n… and {len(value) - MOST_TEXT} more characters"
+    return text
+
+
+def _shown_if_any(value: Any) -> Any:
+    return shown(value) if value else value
 
 
 def _arguments(args: Any) -> str:
@@ -70,7 +79,9 @@ def _arguments(args: Any) -> str:
     return "\n".join(f"{shown(name)}: " + shown(value).replace("\n", "\n  ") for name, value in args.items())
 
 
-def _name(store: Store, point: Point) -> str:
+def _name(store: Store, point: Point | None) -> str | None:
+    if point is None:
+        return None
     return f"{store._storage.catalog.name(point.run)}@{point.seq}"
 
 
@@ -108,25 +119,34 @@ def _attention(store: Store, run: RunInfo) -> Json:
     return {"needs": needs, "failure": shown(clip(last.reason, 200)) if run.status == "failed" else ""}
 
 
+def _is_restart(before: Checkpoint | None, checkpoint: Checkpoint) -> bool:
+    if before is None or before.kind == "fork" or checkpoint.kind in _NOT_A_RESTART:
+        return False
+    return before.clock != checkpoint.clock
+
+
 def timeline(store: Store, asked: Since) -> Json:
     """The checkpoints that are new to the page, as short rows; and how the run stands now."""
     catalog = store._storage.catalog
     run = catalog.find(check_id(asked.run))
     listed = catalog.list_runs(run.id)
-    log, rows = store.log(run.id, after=asked.after - 1) if listed and listed[0][2] > asked.after else [], []
+    log: list[Checkpoint] = []
+    if listed and listed[0][2] > asked.after:
+        log = store.log(run.id, after=asked.after - 1)
+    rows = []
     for before, c in zip([None, *log], log, strict=False):
-        restart = bool(before and before.clock != c.clock and c.kind not in _NOT_A_RESTART and before.kind != "fork")
         if c.seq > asked.after:
-            label = c.label and shown(c.label)
-            rows.append([c.seq, c.kind, c.turn, c.context_tokens, shown(c.summary), label, restart])
-    branches, source = Branches(store._journal, run.number), catalog.anchor(Point(run.number, 1))[1]
+            label = _shown_if_any(c.label)
+            rows.append([c.seq, c.kind, c.turn, c.context_tokens, shown(c.summary), label, _is_restart(before, c)])
+    branches = Branches(store._journal, run.number)
+    source = catalog.anchor(Point(run.number, 1))[1]
     return {
         "number": run.number,
         "status": listed[0][1] if listed else "deleted",
         "rows": rows,
         "lineage": [[span.first, span.last] for span in branches.current],
         "forks": [[seq, id] for seq, ids in branches.forks.items() for id in ids],
-        "parent": source and _name(store, source),
+        "parent": _name(store, source),
     }
 
 
@@ -148,7 +168,7 @@ def checkpoint(store: Store, asked: At) -> Json:
         "owner": shown(c.owner),
         "model": shown(c.versions.get("model", "")),
         "tokens": [c.input_tokens, c.output_tokens],
-        "workspace": view.workspace and shown(str(view.workspace)),
+        "workspace": shown(str(view.workspace)) if view.workspace else None,
         "restorable": c.restorable,
         "holds": [call for call in calls if call["status"] != "pending"],
     }
@@ -171,7 +191,7 @@ def messages(store: Store, asked: At) -> Json:
     return {
         "earlier": first,
         "items": [_message(first + offset, *pair) for offset, pair in enumerate(page)],
-        "system": view.system and shown(view.system),
+        "system": _shown_if_any(view.system),
     }
 
 
@@ -185,7 +205,8 @@ def state_md(store: Store, asked: At) -> Json:
 
 
 def effects(store: Store, asked: At) -> Json:
-    view, own = asked.view(store), dict[str, Known]()
+    view = asked.view(store)
+    own: dict[str, Known] = {}
     for span in store._journal.lineage(view._point):
         learn(own, span.run, store._journal.records(span))
     ledger = Ledger(store._journal, view._run, view.seq if view._point.run == view._run.number else 1)
@@ -194,7 +215,7 @@ def effects(store: Store, asked: At) -> Json:
     first, page = _page(sorted([*foreign, *own.values()], key=lambda e: e.first or (0, 0)), asked.skip)
     items = [
         {"tool": shown(e.tool), "args": _arguments(e.args), "status": e.status, "elsewhere": e.key not in own}
-        | {"result": "" if e.result is None else shown(e.result), "at": e.first and _name(store, e.first)}
+        | {"result": "" if e.result is None else shown(e.result), "at": _name(store, e.first)}
         for e in page
     ]
     return {"earlier": first, "items": items}
@@ -210,7 +231,8 @@ def files(store: Store, asked: At) -> Json:
 def file(store: Store, asked: At) -> Json:
     data = b""
     for chunk in asked.view(store)._stream_file(asked.text):
-        if len(data := data + chunk) > MOST_TEXT:
+        data += chunk
+        if len(data) > MOST_TEXT:
             data = data[: MOST_TEXT - 100] + "\n… the rest is not shown".encode()
             break
     return {"text": "(binary)" if b"\0" in data else shown(data.decode(errors="replace"))}
@@ -239,23 +261,40 @@ def _parted(ours: list[Span], theirs: list[Span]) -> tuple[Point | None, list[Sp
 
 def compare(store: Store, asked: Between) -> Json:
     """Histories, not contexts: after a handover, contexts no longer show where two branches parted."""
-    found, journal = store.diff(asked.old, asked.new), store._journal
-    views = [store.read(id, at or None) for id, _, at in (given.partition("@") for given in (asked.old, asked.new))]
-    lineages, sides, last = [journal.lineage(view._point) for view in views], [], None
-    for name, view, ours, theirs in zip((found.old, found.new), views, lineages, lineages[::-1], strict=True):
-        last, spans = _parted(ours, theirs)
-        records = (record for span in spans for record in journal.records(span))
-        own = [pair for record in records for pair in zip(record.origins, record.messages, strict=True)]
-        listed = [_message(at, ORIGINS.get(origin, "tool"), m) for at, (origin, m) in enumerate(own[:MOST_CHANGES])]
-        sides.append(
-            {"name": name, "status": view.status, "turn": view.turn, "answer": shown(view.answer or "")}
-            | {"messages": listed, "more": len(own) - len(listed)}
-        )
-    values = [
-        [shown(spell("state", c.path)), _value(c.old) * (c.change != "added"), _value(c.new) * (c.change != "removed")]
-        for c in found.state[:MOST_PATHS]
-    ]
-    return {"sides": sides, "shared": last and _name(store, last), "state": values, **file_changes(found)}
+    found = store.diff(asked.old, asked.new)
+    old = _read(store, asked.old)
+    new = _read(store, asked.new)
+    old_lineage = store._journal.lineage(old._point)
+    new_lineage = store._journal.lineage(new._point)
+    _, old_spans = _parted(old_lineage, new_lineage)
+    last, new_spans = _parted(new_lineage, old_lineage)
+    sides = [_side(store, found.old, old, old_spans), _side(store, found.new, new, new_spans)]
+    values = []
+    for edit in found.state[:MOST_PATHS]:
+        before = "" if edit.change == "added" else _value(edit.old)
+        after = "" if edit.change == "removed" else _value(edit.new)
+        values.append([shown(spell("state", edit.path)), before, after])
+    return {"sides": sides, "shared": _name(store, last), "state": values, **file_changes(found)}
+
+
+def _read(store: Store, reference: str) -> RunView:
+    id, _, at = reference.partition("@")
+    return store.read(id, at or None)
+
+
+def _side(store: Store, name: str, view: RunView, spans: list[Span]) -> Json:
+    """One side of a comparison. `spans` are the part of its history that the other side lacks."""
+    records = (record for span in spans for record in store._journal.records(span))
+    own = [pair for record in records for pair in zip(record.origins, record.messages, strict=True)]
+    listed = [_message(at, ORIGINS.get(origin, "tool"), m) for at, (origin, m) in enumerate(own[:MOST_CHANGES])]
+    return {
+        "name": name,
+        "status": view.status,
+        "turn": view.turn,
+        "answer": shown(view.answer or ""),
+        "messages": listed,
+        "more": len(own) - len(listed),
+    }
 
 
 def _value(value: Any) -> str:

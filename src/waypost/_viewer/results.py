@@ -43,7 +43,8 @@ class Results:
         for path, (was, _) in self._known.items():
             try:
                 info = Path(path).stat()
-                if was != (stamp := (info.st_ino, info.st_size, info.st_mtime_ns)):
+                stamp = (info.st_ino, info.st_size, info.st_mtime_ns)
+                if stamp != was:
                     self._known[path] = stamp, _read(path)
             except OSError as error:
                 self._known[path] = (

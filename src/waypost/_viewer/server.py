@@ -46,7 +46,9 @@ class Viewer:
     """Listens on loopback from the moment it is made, so its `url` works even before `serve` is called."""
 
     def __init__(self, store: Store, *, port: int, results: Results, secrets_of: SecretsOf) -> None:
-        self._store, self._results, self._secrets_of = store, results, secrets_of
+        self._store = store
+        self._results = results
+        self._secrets_of = secrets_of
         self._token = secrets.token_urlsafe(24)
         self._files = {path.name: path.read_bytes() for path in _PAGE.iterdir() if path.suffix in _TYPES}
         try:
@@ -66,7 +68,8 @@ class Viewer:
         uvicorn.Server(config).run([self._socket])
 
     async def _respond(self, request: Request) -> Response:
-        path, host = request.path_params["path"] or "index.html", request.headers.get("host", "")
+        path = request.path_params["path"] or "index.html"
+        host = request.headers.get("host", "")
         if not _LOOPBACK.fullmatch(host) or request.headers.get("origin", f"http://{host}") != f"http://{host}":
             return _error(403, "This page answers only at its own loopback address. Open the URL that it printed.")
         # A cookie would go to every other server on this host, so the page sends the token itself.
@@ -78,11 +81,14 @@ class Viewer:
             )
         if path in self._files:
             return Response(self._files[path], media_type=_TYPES[Path(path).suffix], headers=_HEADERS)
-        name = path.removeprefix("api/")
+        return await self._respond_to_api(request, path.removeprefix("api/"))
+
+    async def _respond_to_api(self, request: Request, name: str) -> Response:
         if request.method == "POST" and name in ACTIONS:
             body = b""
             async for chunk in request.stream():
-                if len(body := body + chunk) > MAX_BODY:
+                body += chunk
+                if len(body) > MAX_BODY:
                     return _error(413, f"The request is over the limit of {MAX_BODY >> 20} MB. Send less text.")
             return await _answer(lambda: act(self._store._storage.address, self._secrets_of, name, body))
         if request.method == "GET" and name == "results":

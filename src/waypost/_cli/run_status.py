@@ -77,9 +77,24 @@ def show(
             facts | {"state": view.state, "left_out": left_out, "messages": view.messages, "origins": view.origins}
         )
         return
-    lines = {
-        "status": view.status
-        + (f": {facts['reason']}" if view.status in ("failed", "paused") and facts["reason"] else ""),
+    say(f"{view.id}@{view.seq}")
+    for name, value in _fields(view, facts, left_out).items():
+        if value:
+            say(f"  {name:<12} " + str(value).replace("\n", "\n" + " " * 15))
+    for call in view.open_calls:
+        say(f"\n{call.id}  {call.status}  {spell_call(call, 100_000)}")
+        if call.status != "pending":
+            say(f"  {call.reason}\n  next: {call.next_step(view.id)}")
+    if messages:
+        _say_messages(view)
+
+
+def _fields(view: RunView, facts: dict[str, Any], left_out: dict[str, str]) -> dict[str, Any]:
+    status: str = view.status
+    if status in ("failed", "paused") and facts["reason"]:
+        status += f": {facts['reason']}"
+    return {
+        "status": status,
         "goal": view.goal,
         "time": local_time(facts["time"]),
         "turn": f"{view.turn}; {facts['input_tokens']} tokens in, {facts['output_tokens']} out",
@@ -89,19 +104,18 @@ def show(
         "owner": facts["owner"],
         "workspace": view.workspace,
         "left out": name_some([f"{path} ({why})" for path, why in left_out.items()]),
-        "state": view.state and clip(jsonlib.dumps(jsonable(view.state), ensure_ascii=False), 400),
+        "state": clip(_as_json(view.state), 400) if view.state else None,
         "answer": view.answer,
         "undelivered": "\n".join(facts["undelivered"]),
     }
-    say(f"{view.id}@{view.seq}")
-    for name, value in lines.items():
-        if value:
-            say(f"  {name:<12} " + str(value).replace("\n", "\n" + " " * 15))
-    for call in view.open_calls:
-        say(f"\n{call.id}  {call.status}  {spell_call(call, 100_000)}")
-        if call.status != "pending":
-            say(f"  {call.reason}\n  next: {call.next_step(view.id)}")
-    for message, origin in zip(view.messages, view.origins, strict=True) if messages else ():
-        calls = [f"{call.tool} {jsonlib.dumps(jsonable(call.args), ensure_ascii=False)}" for call in calls_in(message)]
+
+
+def _as_json(value: Any) -> str:
+    return jsonlib.dumps(jsonable(value), ensure_ascii=False)
+
+
+def _say_messages(view: RunView) -> None:
+    for message, origin in zip(view.messages, view.origins, strict=True):
+        calls = [f"{call.tool} {_as_json(call.args)}" for call in calls_in(message)]
         parts = [text_of(message), *calls, *(text for _, text in results_in(message))]
         say(f"\n[{origin}]\n  " + "\n".join(filter(None, parts)).replace("\n", "\n  "))

@@ -6,7 +6,7 @@ from typing import Any
 
 from waypost._base.errors import RunBusy, RunWaiting
 from waypost._cli.app import say, say_json
-from waypost._cli.looking import summary
+from waypost._cli.run_status import summary
 from waypost._cli.settings import recorded_secrets
 from waypost._runs.options import check_id
 from waypost._runs.store import Store
@@ -25,7 +25,8 @@ def leave_to_workers(store: Store, view: RunView, given: dict[str, Any]) -> None
     """Only the workers have the run's tools. Carried on here, its calls would fail and the model would give up."""
     from waypost._runs.messages import send
 
-    id, ours = view.id, ("id", "message", "message_key", "wait", "store", "json")
+    id = view.id
+    ours = ("id", "message", "message_key", "wait", "store", "json")
     has_options = any(value not in (None, [], ()) for name, value in given.items() if name not in ours)
     holds = [call for call in view.open_calls if call.status != "pending"]
     if given["message"] is None and not has_options and holds:
