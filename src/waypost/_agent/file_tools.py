@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import posixpath
 import zlib
 from collections.abc import Callable
 
@@ -10,12 +11,14 @@ from waypost._agent.file_search import Search
 from waypost._agent.host_files import HostFiles
 from waypost._agent.seen_files import SeenFile
 from waypost._base.errors import ToolFailed, UsageError
+from waypost._dialects.media import MAX_MEDIA_BYTES, PDF, Media, media_type_of
 from waypost._effects.tools import AnyTool, Call, Tool, tool
 from waypost._runs.handover import result_limit
 from waypost._runs.session import Session
 from waypost._runs.views import read_output as stored_output
 
 _PAGE_CHARACTERS = 20_000
+_MOST_ANTHROPIC_IMAGE_BYTES = (5 << 20) * 3 // 4  # its limit is 5 MB of base64
 
 
 def _session(call: Call) -> Session:
@@ -37,13 +40,17 @@ class FileTools:
             Tool(self.search_files, effect="read"),
         ]
 
-    def read_file(self, call: Call, path: str, start_line: int = 1, lines: int | None = None) -> str | bytes:
-        """Read a file, or some of its lines. A relative path starts at the workspace."""
+    def read_file(self, call: Call, path: str, start_line: int = 1, lines: int | None = None) -> str | bytes | Media:
+        """Read a file, or some of its lines; or look at an image or a PDF. A relative path starts at the workspace."""
         files = self._files_for(call)
         data = files.read(path)
         _seen(call, files, path).remember(data)
         if data is None:
             raise _absent(path)
+        media_type = _media_type(data)
+        if media_type:
+            _check_size(call, path, media_type, len(data))
+            return Media(data, media_type, posixpath.basename(path))
         return _some_lines(_session(call).secrets.hide(data), start_line, lines)
 
     def write_file(self, call: Call, path: str, content: str) -> str:
@@ -106,6 +113,28 @@ class FileTools:
 
 def _absent(path: str) -> ToolFailed:
     return ToolFailed(f"Cannot read {path}: it does not exist.")
+
+
+def _media_type(data: bytes) -> str | None:
+    """Any file may be read, so a first word that looks like a signature is not enough."""
+    media_type = media_type_of(data)
+    if media_type == PDF:
+        return PDF if data.startswith(b"%PDF-") else None
+    if media_type == "image/webp" and data[8:12] != b"WEBP":  # WAV and AVI start in the same way
+        return None
+    return media_type if b"\0" in data else None
+
+
+def _check_size(call: Call, path: str, media_type: str, size: int) -> None:
+    limit = MAX_MEDIA_BYTES
+    if media_type != PDF and _session(call).fold.setup.dialect == "anthropic":
+        limit = _MOST_ANTHROPIC_IMAGE_BYTES
+    if size > limit:
+        way = "Split it, or extract its text" if media_type == PDF else "Make a smaller copy, and read that"
+        raise ToolFailed(
+            f"{path} is too large for the provider: it has {size:,} bytes of {media_type}, "
+            f"and the limit is {limit:,}. {way}."
+        )
 
 
 def _seen(call: Call, files: Files, path: str) -> SeenFile:

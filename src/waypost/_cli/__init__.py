@@ -47,7 +47,7 @@ def _mask_typed_passwords() -> None:
             text = password.sub(r"\1***", text)
         return write(text)
 
-    sys.stderr.write = write_masked  # type: ignore[method-assign,assignment]
+    sys.stderr.write = write_masked  # type: ignore[method-assign]
 
 
 def main() -> None:

@@ -140,11 +140,24 @@ def say_result(value: Any, text: str, *, as_json: bool) -> None:
         say(text)
 
 
-def say_table(header: list[str], rows: list[list[str]]) -> None:
-    """Plain columns. The last may be of any length."""
-    cells = [header, *([printable(cell) for cell in row] for row in rows)]
+def say_table(header: list[str], rows: list[list[str]], *, optional: str | None = None) -> None:
+    """Plain columns. The last may be of any length. The one headed `optional` is left out if it is empty."""
+    cells = [[printable(cell) for cell in row] for row in (header, *rows)]
+    if optional is not None:
+        at = header.index(optional)
+        if not any(row[at] for row in rows):
+            cells = [row[:at] + row[at + 1 :] for row in cells]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     say("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells))
+
+
+def spell_cost(dollars: float | None) -> str:
+    """Empty if the cost is not known."""
+    if dollars is None:
+        return ""
+    if 0 < dollars < 0.0001:
+        return "<$0.0001"
+    return f"${dollars:,.2f}" if dollars >= 1 else f"${dollars:.4f}"
 
 
 def local_time(moment: datetime) -> str:

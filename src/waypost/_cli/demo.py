@@ -13,7 +13,7 @@ import typer
 
 from waypost._base.errors import UsageError, WaypostError
 from waypost._cli.app import JsonOption, app, say, say_json
-from waypost._cli.progress import show_progress
+from waypost._cli.progress import Progress
 from waypost._effects.tools import Call, tool
 from waypost._runs.store import Store
 
@@ -161,7 +161,7 @@ def work() -> None:
     try:
         with Store(root / "store") as store:
             agent = Agent(ScriptedModel(_script(root / "model.log")), tools=[refund], store=store, shell="off")
-            show_progress(agent.stream(_RUN, goal="Refund every order in orders/.", workspace=root / "workspace"))
+            Progress().show(agent.stream(_RUN, goal="Refund every order in orders/.", workspace=root / "workspace"))
     except (WaypostError, KeyboardInterrupt) as error:
         complain(str(error) or "The demo was stopped.")
         sys.exit(1)

@@ -114,6 +114,7 @@ def submit(
     rule: running.Rule = None,
     max_turns: running.MaxTurns = None,
     max_tokens: running.MaxTokens = None,
+    max_cost: running.MaxCost = None,
     context_window: running.Window = None,
     handover_turns: running.HandoverTurns = None,
     env_file: running.EnvFile = None,
@@ -143,6 +144,7 @@ def submit(
             model=model,
             max_turns=max_turns,
             max_tokens=max_tokens,
+            max_cost=max_cost,
             context_window=context_window,
             handover_turns=handover_turns,
         )

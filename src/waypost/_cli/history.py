@@ -24,6 +24,7 @@ from waypost._cli.app import (
     say,
     say_json,
     say_table,
+    spell_cost,
     split,
 )
 from waypost._dialects import calls_in, results_in, text_of
@@ -55,11 +56,11 @@ def log(id: RunId, store: StoreOption = None, json: JsonOption = False) -> None:
     else:
         rows = []
         for checkpoint, (node, split_line) in zip(found, _draw(found), strict=True):
-            when = local_time(checkpoint.time)
-            rows.append([node, str(checkpoint.seq), str(checkpoint.turn), when, checkpoint.kind, _what(checkpoint)])
+            numbers = [str(checkpoint.seq), str(checkpoint.turn), spell_cost(checkpoint.cost)]
+            rows.append([node, *numbers, local_time(checkpoint.time), checkpoint.kind, _what(checkpoint)])
             if split_line:
-                rows.append([split_line, "", "", "", "", ""])
-        say_table(["", "SEQ", "TURN", "TIME", "KIND", "WHAT"], rows)
+                rows.append([split_line, "", "", "", "", "", ""])
+        say_table(["", "SEQ", "TURN", "COST", "TIME", "KIND", "WHAT"], rows, optional="COST")
     if damage:
         raise damage
 

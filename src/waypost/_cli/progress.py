@@ -6,7 +6,7 @@ import contextlib
 import json
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from waypost._base.errors import OpenCall
@@ -14,6 +14,7 @@ from waypost._base.text import clip, printable
 from waypost._cli.app import say
 
 if TYPE_CHECKING:
+    from rich.live import Live
     from rich.text import Text
 
     from waypost._agent.events import Event
@@ -62,27 +63,65 @@ class _Status:
         return Text(line, style="dim", no_wrap=True, overflow="ellipsis")
 
 
-def show_progress(events: Iterable[Event]) -> list[Event]:
-    """Report the events, and return those that ended the run."""
-    status = _Status()
-    ending = []
-    said = None
-    with contextlib.ExitStack() as stack:
+class Progress:
+    """Shows one opening of a run."""
+
+    def __init__(self) -> None:
+        self.has_started = False
+        self._status = _Status()
+        self._live: Live | None = None
+        self._reply: Event | None = None  # held back: the last reply is the answer, which goes to standard output
+        self._last_call = ""
+
+    def show(self, events: Iterable[Event]) -> list[Event]:
+        """Report the events, and return those that ended the run."""
+        ending = []
+        self._start_status_line()
+        try:
+            for event in events:
+                self.has_started = True
+                self._status.hear(event)
+                if event.kind in ("done", "waiting", "paused"):
+                    ending.append(event)
+                else:
+                    self._report(event)
+        finally:
+            self._stop_status_line()
+        return ending
+
+    @contextlib.contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """Take the status line away, which would otherwise be redrawn over a question."""
+        self._stop_status_line()
+        yield
+        self._start_status_line()
+
+    def _start_status_line(self) -> None:
         if sys.stderr.isatty():
             from rich.console import Console
             from rich.live import Live
 
-            stack.enter_context(Live(status, console=Console(stderr=True), transient=True, redirect_stdout=False))
-        for event in events:
-            status.hear(event)
-            if event.kind in ("done", "waiting", "paused"):
-                ending.append(event)
-            elif event.kind == "reply":
-                said = event  # held back: the last reply is the answer, which goes to standard output
-            elif line := _line(event):
-                with contextlib.suppress(OSError):  # a closed pipe must not end the run
-                    if said and said.text.strip():
-                        say(f"turn {said.turn}: {clip(said.text, 600)}", error=True)
-                    say(line, error=True)
-                said = None
-    return ending
+            self._live = Live(self._status, console=Console(stderr=True), transient=True, redirect_stdout=False)
+            self._live.start(refresh=True)
+
+    def _stop_status_line(self) -> None:
+        if self._live:
+            self._live.stop()
+            self._live = None
+
+    def _report(self, event: Event) -> None:
+        if event.kind == "reply":
+            self._reply = event
+            return
+        if event.kind == "call" and event.call:
+            if event.call.id == self._last_call:  # it comes again once it has been approved
+                return
+            self._last_call = event.call.id
+        line = _line(event)
+        if not line:
+            return
+        with contextlib.suppress(OSError):  # a closed pipe must not end the run
+            if self._reply and self._reply.text.strip():
+                say(f"turn {self._reply.turn}: {clip(self._reply.text, 600)}", error=True)
+            say(line, error=True)
+        self._reply = None

@@ -20,10 +20,12 @@ from waypost._cli.app import (
     say,
     say_json,
     say_table,
+    spell_cost,
     split,
 )
 from waypost._cli.progress import spell_call
 from waypost._dialects import calls_in, results_in, text_of
+from waypost._dialects.reading import media_in
 from waypost._journal.records import FRAMEWORK
 from waypost._runs.store import STATUSES
 from waypost._runs.views import RunView
@@ -43,8 +45,11 @@ def ls(
     elif not runs:
         say("No runs.", error=True)
     else:
-        rows = [[r.id, r.status, str(r.turn), str(r.seq), local_time(r.time), clip(r.goal, 60)] for r in runs]
-        say_table(["ID", "STATUS", "TURN", "SEQ", "CHANGED", "GOAL"], rows)
+        rows = [
+            [r.id, r.status, str(r.turn), str(r.seq), spell_cost(r.cost), local_time(r.time), clip(r.goal, 60)]
+            for r in runs
+        ]
+        say_table(["ID", "STATUS", "TURN", "SEQ", "COST", "CHANGED", "GOAL"], rows, optional="COST")
 
 
 def summary(view: RunView) -> dict[str, Any]:
@@ -98,7 +103,8 @@ def _fields(view: RunView, facts: dict[str, Any], left_out: dict[str, str]) -> d
         "goal": view.goal,
         "time": local_time(facts["time"]),
         "turn": f"{view.turn}; {facts['input_tokens']} tokens in, {facts['output_tokens']} out",
-        "budget left": ", ".join(f"{left:.0f} {name}" for name, left in facts["budget_left"].items()),
+        "cost": spell_cost(view.cost),
+        "budget left": ", ".join(_spell_left(name, left) for name, left in facts["budget_left"].items()),
         "model": facts["versions"].get("model"),
         "framework": view._recorded.get(FRAMEWORK),
         "owner": facts["owner"],
@@ -110,6 +116,10 @@ def _fields(view: RunView, facts: dict[str, Any], left_out: dict[str, str]) -> d
     }
 
 
+def _spell_left(name: str, left: float) -> str:
+    return spell_cost(left) if name == "cost" else f"{left:.0f} {name}"
+
+
 def _as_json(value: Any) -> str:
     return jsonlib.dumps(jsonable(value), ensure_ascii=False)
 
@@ -117,5 +127,6 @@ def _as_json(value: Any) -> str:
 def _say_messages(view: RunView) -> None:
     for message, origin in zip(view.messages, view.origins, strict=True):
         calls = [f"{call.tool} {_as_json(call.args)}" for call in calls_in(message)]
-        parts = [text_of(message), *calls, *(text for _, text in results_in(message))]
+        media = [f"[{inline.media_type}]" for inline in media_in(message)]
+        parts = [text_of(message), *calls, *(text for _, text in results_in(message)), *media]
         say(f"\n[{origin}]\n  " + "\n".join(filter(None, parts)).replace("\n", "\n  "))

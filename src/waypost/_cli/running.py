@@ -11,14 +11,16 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from waypost._base.errors import RunBusy, RunNotFound, RunPaused, RunWaiting, UsageError
-from waypost._cli.app import JsonOption, RunId, StoreOption, app, open_store, say, say_json
+from waypost._base.errors import OpenCall, RunBusy, RunNotFound, RunPaused, RunWaiting, UsageError, WaypostError
+from waypost._cli.app import JsonOption, RunId, StoreOption, app, open_store, say, say_json, spell_cost
+from waypost._cli.approving import ask_approval, has_terminal
 from waypost._cli.fleet_handoff import awaits_workers, leave_to_workers
-from waypost._cli.progress import show_progress, spell_call
+from waypost._cli.progress import Progress, spell_call
 from waypost._cli.run_status import summary
 from waypost._cli.sandboxing import agent_for, is_sandboxed
 from waypost._cli.settings import bring_back_tools, parse_policy, read_system_prompt, secrets_of, settings_for
 from waypost._cli.tools_file import load_tools
+from waypost._dialects.media import Media
 from waypost._journal.records import COMMAND
 from waypost._runs.options import Budget
 from waypost._runs.store import Store
@@ -42,6 +44,10 @@ System = Annotated[str | None, typer.Option(metavar="FILE", help="The system pro
 Rule = Annotated[list[str] | None, typer.Option(metavar="TEXT", help="Pin a rule: no handover cuts it.")]
 MaxTurns = Annotated[int | None, typer.Option(min=0, metavar="N", help="Pause at N turns in all; 0 lifts the limit.")]
 MaxTokens = Annotated[int | None, typer.Option(min=0, metavar="N", help="Pause at N tokens in all; 0 lifts the limit.")]
+MaxCost = Annotated[
+    float | None, typer.Option(min=0, metavar="DOLLARS", help="Pause at this cost in all; 0 lifts the limit.")
+]
+Attach = Annotated[list[str] | None, typer.Option(metavar="FILE", help="An image or a PDF for the model.")]
 Deadline = Annotated[float | None, typer.Option(min=0, metavar="SECONDS", help="Pause after so long; 0 lifts it.")]
 ReplyTokens = Annotated[int | None, typer.Option(min=1, metavar="N", help="The limit on one reply.")]
 ToolTimeout = Annotated[float | None, typer.Option(min=0, metavar="SECONDS", help="For your tools that set none.")]
@@ -73,6 +79,7 @@ def run(
         str | None, typer.Option("--from", metavar="STATE.md", help="Start from this file, not a goal.")
     ] = None,
     id: Annotated[str | None, typer.Option("--id", metavar="ID", help="An existing id resumes that run.")] = None,
+    attach: Attach = None,
     model: Model = None,
     workspace: Workspace = None,
     baseline: Annotated[
@@ -88,6 +95,7 @@ def run(
     rule: Rule = None,
     max_turns: MaxTurns = None,
     max_tokens: MaxTokens = None,
+    max_cost: MaxCost = None,
     deadline: Deadline = None,
     reply_tokens: ReplyTokens = None,
     tool_timeout: ToolTimeout = None,
@@ -106,6 +114,9 @@ def run(
     given = dict(locals())
     if goal is None and start_from is None:
         raise UsageError("The run has no goal. Give one in quotes, or --from STATE.md.")
+    if attach and goal is None:
+        raise UsageError("--attach goes with a goal. Start the run, then use `waypost resume ID --attach FILE`.")
+    given["goal"] = _with_attachments(goal, given.pop("attach"))
     given["id"] = id if id is not None else f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
     _drive(given)
 
@@ -119,6 +130,7 @@ def resume(
     message_key: Annotated[
         str | None, typer.Option(metavar="KEY", help="Send the message only once for this key.")
     ] = None,
+    attach: Attach = None,
     model: Model = None,
     workspace: Workspace = None,
     network: Network = None,
@@ -130,6 +142,7 @@ def resume(
     rule: Rule = None,
     max_turns: MaxTurns = None,
     max_tokens: MaxTokens = None,
+    max_cost: MaxCost = None,
     deadline: Deadline = None,
     reply_tokens: ReplyTokens = None,
     tool_timeout: ToolTimeout = None,
@@ -145,7 +158,16 @@ def resume(
     json: JsonOption = False,
 ) -> None:
     """Carry a run on, with its recorded options unless you give new ones."""
-    _drive(dict(locals()))
+    given = dict(locals())
+    given["message"] = _with_attachments(message, given.pop("attach"))
+    _drive(given)
+
+
+def _with_attachments(text: str | None, files: list[str] | None) -> str | list[str | Media] | None:
+    if not files:
+        return text
+    attachments: list[str | Media] = [Media.from_path(file) for file in files]
+    return attachments if text is None else [text, *attachments]
 
 
 def _drive(given: dict[str, Any]) -> None:
@@ -156,13 +178,12 @@ def _drive(given: dict[str, Any]) -> None:
         if earlier and not takes_over and awaits_workers(store, id):
             leave_to_workers(store, earlier, given)
             return
-        events = _start(store, given, earlier)
-        asks_nothing_new = False
-        if earlier:
-            asks_nothing_new = given.get("goal") in (None, earlier.goal) and given.get("message") is None
+        progress = Progress()
+        events = _start(store, given, earlier, progress)
+        asks_nothing_new = earlier is not None and _asks_nothing_new(given, earlier)
         del earlier  # it holds the whole context in memory
         try:
-            _report(store, id, events, as_json=given["json"])
+            _report(store, id, events, progress, as_json=given["json"])
         except RunBusy:  # a finished run needs no folder to give its answer
             if not asks_nothing_new:
                 raise
@@ -173,6 +194,26 @@ def _drive(given: dict[str, Any]) -> None:
                 say_json(summary(view))
             else:
                 say(view.answer or "")
+        finally:
+            if progress.has_started:
+                _say_cost(store, id)
+
+
+def _asks_nothing_new(given: dict[str, Any], earlier: RunView) -> bool:
+    from waypost._runs.content import as_text
+
+    goal = given.get("goal")
+    if isinstance(goal, list):
+        goal = as_text(goal)
+    return goal in (None, earlier.goal) and given.get("message") is None
+
+
+def _say_cost(store: Store, id: str) -> None:
+    """However the run has ended. A failure here must not take the place of the one that ended it."""
+    with contextlib.suppress(WaypostError, OSError):
+        cost = store.read(id).cost
+        if cost is not None:
+            say(f"run {id}: cost {spell_cost(cost)} in all", error=True)
 
 
 def _earlier_run(store: Store, given: dict[str, Any]) -> RunView | None:
@@ -188,9 +229,13 @@ def _earlier_run(store: Store, given: dict[str, Any]) -> RunView | None:
     return earlier
 
 
-def _start(store: Store, given: dict[str, Any], earlier: RunView | None) -> Iterator[Event]:
+def _start(store: Store, given: dict[str, Any], earlier: RunView | None, progress: Progress) -> Iterator[Event]:
     """The run's events. It is opened when the first one is asked for."""
     from waypost._agent.models import Provider
+
+    def confirm(call: OpenCall) -> bool | str | None:
+        with progress.set_aside():
+            return ask_approval(call)
 
     settings = settings_for(given, earlier)
     store._secrets = secrets_of(settings)
@@ -207,6 +252,7 @@ def _start(store: Store, given: dict[str, Any], earlier: RunView | None) -> Iter
         system=read_system_prompt(given["system"]),
         shell="allow" if settings.get("allow_shell", is_sandboxed(given, earlier)) else "ask",
         reply_tokens=settings.get("reply_tokens"),
+        confirm=confirm if has_terminal() else None,
     )
     if earlier is None:
         provider.check_key()
@@ -217,6 +263,7 @@ def _start(store: Store, given: dict[str, Any], earlier: RunView | None) -> Iter
         turns=settings.get("max_turns") or None,
         tokens=settings.get("max_tokens") or None,
         seconds=settings.get("deadline") or None,
+        cost=settings.get("max_cost") or None,
     )
     return agent.stream(
         given["id"],
@@ -239,14 +286,14 @@ def _start(store: Store, given: dict[str, Any], earlier: RunView | None) -> Iter
     )
 
 
-def _report(store: Store, id: str, events: Any, *, as_json: bool) -> None:
+def _report(store: Store, id: str, events: Any, progress: Progress, *, as_json: bool) -> None:
     from waypost._runs import signals
 
     stop: Exception | None = None
     try:
         signals.take_over([signal.SIGTERM])  # also while the run is being opened
         with contextlib.closing(events):
-            ending = show_progress(events)
+            ending = progress.show(events)
     except (KeyboardInterrupt, SystemExit):
         if not store._storage.catalog.list_runs(id):
             raise RunPaused(f"Run {id} was stopped before it began. Repeat the command to start it.") from None

@@ -17,7 +17,7 @@ from waypost._runs.views import RunView
 # Recorded with the run, and reused unless given again.
 _RECORDED = (
     *("model", "tools", "allow_shell", "max_turns", "max_tokens", "deadline", "reply_tokens", "tool_timeout"),
-    *("checkpoint", "env_file", "secret", "context_window", "handover_turns", "archive"),
+    *("checkpoint", "env_file", "secret", "context_window", "handover_turns", "archive", "max_cost"),
 )
 
 

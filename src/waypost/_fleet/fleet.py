@@ -81,6 +81,7 @@ class Fleet:
         model: str | None = None,
         max_turns: int | None = None,
         max_tokens: int | None = None,
+        max_cost: float | None = None,
         context_window: int | None = None,
         handover_turns: int | None = None,
     ) -> None:
@@ -94,6 +95,7 @@ class Fleet:
                 after its present step.
             model: Recorded for the workers to choose their agent by, as `waypost worker` does.
             max_turns: As `max_tokens`, a limit over the run's whole life, at which it pauses; 0 lifts it.
+            max_cost: The same, in US dollars. A worker fails the run if its model has no known price.
         """
         from waypost._agent.models import Provider
         from waypost._fleet.run_driver import hider
@@ -106,7 +108,9 @@ class Fleet:
         limits |= {"context_window": context_window, "handover_turns": handover_turns}
         for name, limit in limits.items():
             check_positive(name, limit or None, whole=True)
-        given = {name: value for name, value in (limits | {"model": model}).items() if value is not None}
+        check_positive("max_cost", max_cost or None)
+        settings = {**limits, "max_cost": max_cost, "model": model}
+        given = {name: value for name, value in settings.items() if value is not None}
         hide = hider(self._store)
         body = None if message is None else mail.encode_message(hide(message), message_key)
         self._temporal.call(lambda client: client.service_client.check_health())  # fail before anything is changed

@@ -206,6 +206,7 @@ def _limits(view: RunView) -> dict[str, Any]:
     limits = {name: settings.get(name) for name in ("context_window", "handover_turns")}
     turns = settings.get("max_turns") or None
     tokens = settings.get("max_tokens") or None
-    if turns or tokens:
-        limits["budget"] = Budget(turns=turns, tokens=tokens)
+    cost = settings.get("max_cost") or None
+    if turns or tokens or cost:
+        limits["budget"] = Budget(turns=turns, tokens=tokens, cost=cost)
     return {name: limit for name, limit in limits.items() if limit}

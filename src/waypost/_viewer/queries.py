@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -12,6 +13,7 @@ from waypost._base.errors import StoreDamaged, UsageError
 from waypost._base.text import clip, printable
 from waypost._base.values import spell
 from waypost._dialects import calls_in, is_error, results_in, text_of
+from waypost._dialects.reading import media_in
 from waypost._effects.ledger import Known, Ledger, learn
 from waypost._journal.fold import Fold
 from waypost._journal.reader import Span
@@ -93,6 +95,7 @@ def _page(items: list[Any], skip: int) -> tuple[int, list[Any]]:
 def runs(store: Store, _: Nothing) -> Json:
     rows = [
         {"id": r.id, "status": r.status, "turn": r.turn, "time": r.time.timestamp(), "goal": shown(r.goal)}
+        | {"cost": r.cost}
         | _attention(store, r)
         for r in store.runs()
     ]
@@ -168,6 +171,7 @@ def checkpoint(store: Store, asked: At) -> Json:
         "owner": shown(c.owner),
         "model": shown(c.versions.get("model", "")),
         "tokens": [c.input_tokens, c.output_tokens],
+        "cost": c.cost,
         "workspace": shown(str(view.workspace)) if view.workspace else None,
         "restorable": c.restorable,
         "holds": [call for call in calls if call["status"] != "pending"],
@@ -181,8 +185,23 @@ def _message(index: int, origin: str, message: Any) -> Json:
         "text": shown(text_of(message)),
         "calls": [{"tool": shown(call.tool), "args": _arguments(call.args)} for call in calls_in(message)],
         "results": [{"text": shown(text), "failed": is_error(message, id)} for id, text in results_in(message)],
-        "raw": shown(message),
+        "media": [shown(f"{each.media_type}, {len(each.base64) * 3 // 4000:,} kB") for each in media_in(message)],
+        "raw": shown(_without_base64(message)),
     }
+
+
+def _without_base64(message: Json) -> Json:
+    """A copy in which a short note takes the place of each image's or PDF's bytes."""
+    found = list(media_in(message))
+    if not found:
+        return message
+    message = copy.deepcopy(message)
+    for inline in found:
+        holder: Any = message
+        for step in inline.path[:-1]:
+            holder = holder[step]
+        holder[inline.path[-1]] = f"{inline.prefix}({len(inline.base64):,} characters of base64 are not shown)"
+    return message
 
 
 def messages(store: Store, asked: At) -> Json:

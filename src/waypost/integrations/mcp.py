@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import json
+import posixpath
 import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -18,6 +19,7 @@ from referencing import Registry
 
 from waypost._base.errors import ToolFailed, UsageError, WaypostError, describe
 from waypost._base.text import name_some
+from waypost._dialects.media import MEDIA_TYPES, Media, from_base64
 from waypost._effects.tools import OUTSIDE, AnyTool, Call, Tool
 from waypost._runs.aio import off_loop
 from waypost.integrations._calls import Effects, declared
@@ -27,13 +29,44 @@ __all__ = ["McpTools"]
 _REFUSALS = (types.INVALID_PARAMS, types.METHOD_NOT_FOUND)  # the server did not start the tool
 
 
+def _as_text(block: types.ContentBlock) -> str:
+    inner = getattr(block, "resource", block)
+    if hasattr(inner, "text"):
+        return str(inner.text)
+    about = getattr(inner, "uri", None) or getattr(inner, "mime_type", None)
+    return f"[{block.type}: {about}]"
+
+
+def _as_media(block: types.ContentBlock) -> Media | None:
+    """None unless the block holds an image or a PDF that a model can be given."""
+    name = ""
+    claimed: str | None
+    if isinstance(block, types.ImageContent):
+        encoded = block.data
+        claimed = block.mime_type
+    elif isinstance(block, types.EmbeddedResource) and isinstance(block.resource, types.BlobResourceContents):
+        encoded = block.resource.blob
+        claimed = block.resource.mime_type
+        name = posixpath.basename(str(block.resource.uri))
+    else:
+        return None
+    data = from_base64("".join(encoded.split()))  # some encoders break their lines
+    if not data or (claimed or "").startswith(("audio/", "video/", "text/")):
+        return None
+    media = Media(data, claimed, name)
+    return media if media.media_type in MEDIA_TYPES else None
+
+
 def _text(result: types.CallToolResult) -> str:
-    parts = []
-    for block in result.content:
-        inner = getattr(block, "resource", block)
-        about = getattr(inner, "uri", None) or getattr(inner, "mime_type", None)
-        parts.append(inner.text if hasattr(inner, "text") else f"[{block.type}: {about}]")
-    return "\n".join(parts) if parts or result.structured_content is None else json.dumps(result.structured_content)
+    if not result.content and result.structured_content is not None:
+        return json.dumps(result.structured_content)
+    return "\n".join(map(_as_text, result.content))
+
+
+def _content(result: types.CallToolResult) -> str | list[str | Media]:
+    parts = [_as_media(block) or _as_text(block) for block in result.content]
+    has_media = any(isinstance(part, Media) for part in parts)
+    return parts if has_media else _text(result)
 
 
 def _misfit(schema: dict[str, Any], arguments: dict[str, Any]) -> str:
@@ -51,6 +84,7 @@ class McpTools:
     """`with McpTools(server) as tools:` connects, and `tools` goes to `Agent` or `Run.advance`. So does `async with`.
 
     A tool with the read-only hint is a `read`. Every other is `external`, whatever else its hints claim.
+    The images and PDFs in a result reach the model as such.
 
     Args:
         server: A command as a list of words, a URL, an `mcp.Client` not yet entered, or whatever that takes.
@@ -76,7 +110,10 @@ class McpTools:
             if not server:
                 raise UsageError("The MCP server's command is empty. Give the program and its arguments.")
             server = StdioServerParameters(command=str(server[0]), args=[str(word) for word in server[1:]])
-        self._server, self._effects, self._prefix, self._timeout = server, declared(effects), prefix, timeout
+        self._server = server
+        self._effects = declared(effects)
+        self._prefix = prefix
+        self._timeout = timeout
         if not (is_refusal is None or callable(is_refusal)):
             raise UsageError(f"is_refusal is {is_refusal!r:.60}. Give a function of a tool's name and its error text.")
         self._is_refusal = is_refusal
@@ -96,8 +133,10 @@ class McpTools:
                 problem = WaypostError(f"Cannot reach the MCP server: {describe(error)}. Check its command or URL.")
             else:
                 names = [tool.name for tool in offered]
-                if not (unknown := sorted(self._effects.keys() - names)):
-                    self._tools, self._stack = [self._as_tool(tool) for tool in offered], stack.pop_all()
+                unknown = sorted(self._effects.keys() - names)
+                if not unknown:
+                    self._tools = [self._as_tool(tool) for tool in offered]
+                    self._stack = stack.pop_all()
                     return self
                 problem = UsageError(f"The MCP server has no tool {unknown[0]!r}. It has: {name_some(names, 50)}.")
         raise problem  # outside the client's task group, which would wrap it
@@ -126,7 +165,7 @@ class McpTools:
         return tools
 
     def _as_tool(self, offered: types.Tool) -> AnyTool:
-        async def call(_waypost_call: Call, **arguments: Any) -> str:
+        async def call(_waypost_call: Call, **arguments: Any) -> str | list[str | Media]:
             if self._tools is None:
                 raise ToolFailed("The MCP server is no longer connected, so nothing was sent.")
             if problem := _misfit(offered.input_schema, arguments):
@@ -139,9 +178,9 @@ class McpTools:
                 if error.code in _REFUSALS:
                     raise ToolFailed(error.message) from error
                 raise
-            text = _text(result)
             if not result.is_error:
-                return text
+                return _content(result)
+            text = _text(result)
             if options["effect"] not in OUTSIDE or (self._is_refusal and self._is_refusal(offered.name, text)):
                 raise ToolFailed(text)
             # Servers give one for any exception, even after the effect has landed.

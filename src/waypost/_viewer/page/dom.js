@@ -49,6 +49,15 @@ export const note = (...text) => h("p", { class: "muted" }, text);
 export const loading = () => h("p", { class: "muted loading" }, "Loading…");
 export const badge = (word, kind = word) => h("span", { class: "badge", "data-kind": kind }, word);
 export const number = (value) => value.toLocaleString("en");
+
+/** Empty if the cost is not known. */
+export function dollars(cost) {
+  if (cost === null) return "";
+  if (cost < 0.0001) return "<$0.0001";
+  const digits = cost >= 1 ? 2 : 4;
+  return `$${cost.toLocaleString("en", { minimumFractionDigits: digits, maximumFractionDigits: digits })}`;
+}
+
 export const when = (seconds) => new Date(seconds * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
 
 export const table = (heads, rows) =>

@@ -2,7 +2,7 @@
 
 import * as actions from "./actions.js";
 import { chart } from "./chart.js";
-import { badge, changes, clear, get, h, href, link, load, loading, note, notice, number, poll, problem, show, when } from "./dom.js";
+import { badge, changes, clear, dollars, get, h, href, link, load, loading, note, notice, number, poll, problem, show, when } from "./dom.js";
 import { PANELS } from "./panels.js";
 import { timeline } from "./timeline.js";
 
@@ -107,7 +107,7 @@ export function runPage({ run }, signal) {
     if (owner !== run) return location.replace(here({ run: owner, at: seq })); // a turn from before the fork
     if (!rows[seq - 1]) return viewChanged(null); // the timeline has yet to hear of it
     select(Number(seq));
-    const parts = [when(point.time), `turn ${number(point.turn)}`, `${point.tokens.map(number).join(" tokens in, ")} out`, point.model];
+    const parts = [when(point.time), `turn ${number(point.turn)}`, `${point.tokens.map(number).join(" tokens in, ")} out`, dollars(point.cost), point.model];
     const focused = [...facts.querySelectorAll("a, button")].indexOf(document.activeElement);
     show(
       facts,

@@ -1,6 +1,6 @@
 // The list of runs.
 
-import { badge, changes, get, h, link, note, number, poll, show, table, when } from "./dom.js";
+import { badge, changes, dollars, get, h, link, note, number, poll, show, table, when } from "./dom.js";
 
 const AT_ONCE = 200;
 
@@ -20,12 +20,13 @@ export function runsPage(_, signal) {
       badge(run.status),
       run.needs?.map((need) => badge(need, "waiting")),
       number(run.turn),
+      dollars(run.cost),
       h("span", { class: "nowrap" }, when(run.time)),
       [h("p", { class: "line", title: run.goal }, run.goal), run.failure && h("p", { class: "line failure", title: run.failure }, run.failure)],
     ]);
     show(
       list,
-      rows.length > 0 && table(["Run", "Status", "Waits for you", "Turns", "Changed", "Goal"], rows),
+      rows.length > 0 && table(["Run", "Status", "Waits for you", "Turns", "Cost", "Changed", "Goal"], rows),
       !rows.length && note(runs.length ? "No run matches." : "This store has no runs yet. They appear here as they start."),
       found.length > shown && h("button", { onclick: () => draw((shown += AT_ONCE)) }, `Show more (${number(found.length - shown)} left)`),
     );
