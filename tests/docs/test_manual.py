@@ -23,7 +23,7 @@ EXAMPLES = [
 
 @pytest.mark.parametrize("source", EXAMPLES)
 def test_an_example_runs(source, cli, serve, store):
-    serve(lambda prompt: "Done.")
+    serve(lambda prompt: '{"is_safe": true, "reason": "Done."}' if "output=Verdict" in source else "Done.")
     cli.python(source)
     assert store.runs()
 

@@ -1,5 +1,6 @@
 """The file tools behave alike on the host and in a sandbox."""
 
+import base64
 import os
 import signal
 import subprocess
@@ -8,9 +9,11 @@ import pytest
 
 import waypost
 from support.core import calling, results
+from support.replies import PDF, png
 from waypost._context.facts import Facts
 from waypost.testing import Reply, ScriptedModel
 
+PNG = png()
 CHANGED = "has changed since you last read or wrote it"
 READ = ("read_file", {"path": "app.py"})
 
@@ -133,6 +136,24 @@ def test_the_rules_of_a_repository_around_the_workspace(store, tmp_path):
     agent = waypost.Agent(calling(search(text="needle")), store=store)
     assert results(agent.run("a", goal="Go.", workspace=tmp_path / "part")) == ["x.tmp:1: needle"]
     assert results(agent.run("b", goal="Go.", workspace=tmp_path / "scratch")) == ["x.log:1: needle"]
+
+
+def test_images_and_pdfs_are_read_as_such(agent_source, serve, workspace):
+    files = {"shot": PNG, "terms.pdf": PDF, "big.png": PNG + bytes(4 << 20), "big.pdf": PDF + bytes(21 << 20)}
+    files |= {"bell.wav": b"RIFF\0\0\0\0WAVE", "notes.png": b"GIF89a is a format.", "notes.pdf": b"%PDF is one too."}
+    for name, data in files.items():
+        (workspace / name).write_bytes(data)
+    reads = Reply(calls=[("read_file", {"path": name}) for name in files])
+    model = serve(lambda prompt: "Seen." if prompt.turn else reads)
+    eval(agent_source)("anthropic:scripted").run("r", goal="Look.", workspace=workspace)
+    blocks = model.requests[-1]["messages"][-1]["content"]
+    (image,), (document,), big_image, big_document, sound, *texts = (block["content"] for block in blocks)
+    assert (image["type"], base64.b64decode(image["source"]["data"])) == ("image", PNG)
+    assert (document["type"], base64.b64decode(document["source"]["data"])) == ("document", PDF)
+    assert "too large" in big_image and "smaller copy" in big_image
+    assert "too large" in big_document and "extract its text" in big_document
+    assert "binary data" in sound
+    assert texts == ["GIF89a is a format.", "%PDF is one too."]
 
 
 class TestChangedFiles:

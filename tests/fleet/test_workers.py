@@ -279,6 +279,14 @@ def test_cancel_and_a_budget_pause_and_submit_carries_on(store, fleet):
     assert len(calls) == 3
 
 
+def test_a_cost_cap_reaches_the_workers(store, cli, serve):
+    serve(lambda prompt: "Done." if prompt.turn == 2 else Reply(calls=[("recall", {"query": str(prompt.turn)})]))
+    with working(store, agent=waypost.Agent("anthropic:claude-sonnet-5-5")):
+        cli("submit", "Go.", "--id", "r", "--max-cost", "0.00001", "--follow", code=5)
+        assert store.read("r").turn == 1 and store.read("r").checkpoint.budget_left == {"cost": 0}
+        assert cli("submit", "--id", "r", "--max-cost", 0, "--follow").stdout == "Done.\n"
+
+
 @pytest.mark.parametrize(("way", "status"), [("Temporal's own cancel", "paused"), ("cancel, then submit", "done")])
 def test_a_cancel_in_the_middle_of_a_call(store, fleet, way, status):
     @waypost.tool

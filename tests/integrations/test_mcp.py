@@ -1,14 +1,20 @@
 import asyncio
+import base64
 import os
 import sys
 from pathlib import Path
 
+import mcp_types as types
 import pytest
 from mcp import Client, StdioServerParameters
+from mcp.server.mcpserver import MCPServer
 
 import waypost
+from support.replies import PDF, png
 from waypost.integrations.mcp import McpTools
 from waypost.testing import Reply, ScriptedModel
+
+PNG = png()
 
 
 @pytest.fixture
@@ -48,6 +54,32 @@ def test_an_error_result_is_in_doubt_but_bad_arguments_are_never_sent(store, ban
     (refused,) = (message["content"] for message in store.read("r").messages if message["role"] == "tool")
     assert "nothing was sent. $.amount" in refused
     assert bank[-1].read_text() == "7\n"
+
+
+def test_a_result_keeps_its_images_and_pdfs(store, serve):
+    def blob(name, data, claimed):
+        content = types.BlobResourceContents(uri=f"file:///{name}", blob=base64.encodebytes(data), mime_type=claimed)
+        return types.EmbeddedResource(resource=content)
+
+    def look():
+        return [
+            types.TextContent(text="The page:"),
+            types.ImageContent(data=base64.b64encode(PNG).decode(), mime_type="image/jpeg"),
+            blob("terms.pdf", PDF, None),
+            blob("bell.wav", b"RIFF\0\0\0\0WAVE", "audio/wav"),
+            types.ImageContent(data="not base64!", mime_type="image/png"),
+        ]
+
+    server = MCPServer("browser", log_level="CRITICAL")
+    server.tool()(look)
+    model = serve(lambda prompt: "Seen." if prompt.turn else Reply(calls=[("look", {})]))
+    with McpTools(server) as tools:
+        waypost.Agent("anthropic:scripted", tools=tools, store=store).run("r", goal="Look.")
+    words, image, document, *others = model.requests[-1]["messages"][-1]["content"][0]["content"]
+    assert words["text"] == "The page:"
+    assert image["source"] == {"type": "base64", "media_type": "image/png", "data": base64.b64encode(PNG).decode()}
+    assert base64.b64decode(document["source"]["data"]) == PDF
+    assert "\n".join(block["text"] for block in others) == "[resource: file:///bell.wav]\n[image: image/png]"
 
 
 def test_a_wrong_server_or_tool_name_is_one_line(bank):

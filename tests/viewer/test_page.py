@@ -9,8 +9,10 @@ import pytest
 from playwright.sync_api import expect
 
 import waypost
+from support.replies import png
 from support.tools import reply
 
+PNG = png()
 NIGHT = (str(Path(__file__).with_name("night.py")),)
 MARKUP = '<img src=x onerror="document.title=1"><script>document.title=1</script>'
 
@@ -182,6 +184,24 @@ def test_stored_text_stays_text_and_values_stay_exact(store, workspace, ui, page
     expect(tab(page, "State")).to_contain_text(re.compile(rf"\\ud800\\u202e.*{2**70 + 1}.*xff.*NaN", re.DOTALL))
     expect(page.get_by_role("listbox")).to_contain_text("<b>label</b>")
     assert page.title() == "odd · waypost"
+
+
+def test_cost_is_shown_and_an_images_bytes_are_not(store, serve, ui, page):
+    serve(lambda prompt: "A dot.")
+    picture = waypost.Media(PNG + bytes(90_000))
+    view = waypost.Agent("anthropic:claude-sonnet-5-5", store=store).run("priced", goal=["What is it?", picture])
+    waypost.Agent("anthropic:scripted", store=store).run("unpriced", goal="Go.")
+    cost = f"${view.cost:.4f}"
+    page.goto(ui())
+    expect(page.get_by_role("row").filter(has_text="What is it?")).to_contain_text(cost)
+    expect(page.get_by_role("row").filter(has_text="unpriced")).not_to_contain_text("$")
+    page.get_by_role("link", name="priced", exact=True).click()
+    region = page.get_by_role("region", name="Checkpoint")
+    expect(region).to_contain_text("image/png, 90 kB")
+    expect(page.locator("main")).to_contain_text(cost)
+    page.get_by_label("Message 1 as stored").click()
+    expect(region).to_contain_text("characters of base64 are not shown")
+    assert "AAAAAAAA" not in page.content()
 
 
 def test_ten_thousand_turns_are_a_small_page_that_follows_the_run(store, ui, page):

@@ -24,6 +24,7 @@ export const message = (item) =>
       item.text && long(item.text, "prose"),
       item.calls.map((call) => h("div", { class: "call" }, h("b", {}, call.tool), long(call.args))),
       item.results.map((result) => long(result.text, result.failed && "removed")),
+      item.media.map((about) => h("p", {}, badge(about, "media"))),
     ),
     folded(h("span", { "aria-label": `Message ${item.index + 1} as stored` }, "JSON"), () => pre(item.raw)),
   );
