@@ -33,9 +33,9 @@ if TYPE_CHECKING:
     from waypost._effects.tools import Call, Tool, tool
     from waypost._episodes.agent import EpisodeAgent
     from waypost._episodes.baseline import Baseline
-    from waypost._episodes.collections import Baselines, EpisodeInfo, Episodes
+    from waypost._episodes.collections import Baselines, EpisodeInfo, Episodes, RuntimeProbe
     from waypost._episodes.contract import Contract
-    from waypost._episodes.episode import Episode
+    from waypost._episodes.episode import Episode, ExecResult
     from waypost._episodes.proof import BaselineFinding
     from waypost._episodes.recipe import Sandboxed
     from waypost._episodes.services import OutsideFailed
@@ -47,6 +47,7 @@ if TYPE_CHECKING:
     from waypost._runs.log import Checkpoint
     from waypost._runs.run import Run
     from waypost._runs.views import RunView
+    from waypost._runtimes.spec import SandboxGone
 
 __all__ = [
     "Agent",
@@ -69,6 +70,7 @@ __all__ = [
     "Episodes",
     "EvaluationProgress",
     "Event",
+    "ExecResult",
     "Fleet",
     "Media",
     "ModelRefused",
@@ -81,6 +83,8 @@ __all__ = [
     "RunPaused",
     "RunView",
     "RunWaiting",
+    "RuntimeProbe",
+    "SandboxGone",
     "Sandboxed",
     "Store",
     "StoreDamaged",
@@ -110,8 +114,9 @@ _LAZY = {
     "_episodes.services": ["OutsideFailed"],
     "_episodes.verifier": ["EpisodeArtifact", "EpisodeVerdict"],
     "_episodes.contract": ["Contract"],
-    "_episodes.episode": ["Episode"],
-    "_episodes.collections": ["Baselines", "EpisodeInfo", "Episodes"],
+    "_episodes.episode": ["Episode", "ExecResult"],
+    "_runtimes.spec": ["SandboxGone"],
+    "_episodes.collections": ["Baselines", "EpisodeInfo", "Episodes", "RuntimeProbe"],
     "_episodes.recipe": ["Sandboxed"],
     "_fleet.fleet": ["Fleet"],
 }

@@ -34,6 +34,8 @@ from waypost._runtimes import sandboxes
 from waypost._runtimes.probes import Probe, probe_each
 from waypost._runtimes.scratch import clear_scratch
 
+RuntimeProbe = Probe  # the name that `waypost` exports it by
+
 
 class EpisodeInfo(Struct, frozen=True, kw_only=True):
     """How an episode stands. `state` is running, stopped, detached or finished. `status` is the run's."""
@@ -273,6 +275,6 @@ class Episodes:
         return None
 
     @staticmethod
-    def doctor(*runtimes: str) -> builtins.list[Probe]:
+    def doctor(*runtimes: str) -> builtins.list[RuntimeProbe]:
         """Find out which sandboxes work on this machine, by trying them. `runtimes` names some; by default, all."""
         return list(probe_each(runtimes))

@@ -13,6 +13,8 @@ from waypost._episodes.contract import Contract
 from waypost._episodes.owned import Listener, OwnedEpisode
 from waypost._runtimes.sandbox import Result
 
+ExecResult = Result  # the name that `waypost` exports it by
+
 
 class Episode:
     """A run that works in a sandbox made from a baseline. Get one from `Episodes.open`, and use it in a `with`.
@@ -83,7 +85,7 @@ class Episode:
         timeout: float | None = None,
         on_stdout: Listener | None = None,
         on_stderr: Listener | None = None,
-    ) -> Result:
+    ) -> ExecResult:
         """Run a command in the workspace, then checkpoint. Background processes live until the episode stops.
 
         Args:
