@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterable
 from typing import NamedTuple
 
 from waypost._base.errors import StoreDamaged, WaypostError
+from waypost._base.retry import wait_while_busy
 from waypost._storage.blobs import notice_row
 from waypost._storage.catalog import SEQS, Point
 from waypost._storage.database import Database, placeholders
@@ -17,9 +17,12 @@ from waypost._storage.sqlite import SQLite
 HASHES_AND_PACKS = "SELECT hash, pack FROM blobs WHERE length > 0"
 _DELETED_AT_ONCE = 1000
 _LOG_WAIT_SECONDS = 30
-_POLL_SECONDS = 0.05
 
 Packed = tuple[int, int, bytes]  # a record as a row holds it: frame, crc, body
+
+
+class _LogBusy(WaypostError):
+    """Another process is using SQLite's log."""
 
 
 class IndexedBlob(NamedTuple):
@@ -217,12 +220,13 @@ class LocalMaintenance(Maintenance):
     def compact(self) -> None:
         """It leaves no deleted row in the database's free pages or in its log."""
         self._db.query("VACUUM")
-        for _ in range(int(_LOG_WAIT_SECONDS / _POLL_SECONDS)):  # SQLite does not wait for another process's checkpoint
-            ((is_busy, _, _),) = self._db.query("PRAGMA wal_checkpoint(TRUNCATE)")
-            if not is_busy:
-                return
-            time.sleep(_POLL_SECONDS)
-        raise WaypostError(f"A reader keeps deleted rows in the log of {self._location}. End it, then run gc again.")
+        # SQLite does not wait for another process's checkpoint.
+        wait_while_busy(self._empty_log, _LOG_WAIT_SECONDS, busy=_LogBusy)
+
+    def _empty_log(self) -> None:
+        ((is_busy, _, _),) = self._db.query("PRAGMA wal_checkpoint(TRUNCATE)")
+        if is_busy:
+            raise _LogBusy(f"A reader keeps deleted rows in the log of {self._location}. End it, then run gc again.")
 
     def database_bytes(self) -> int:
         size = 0

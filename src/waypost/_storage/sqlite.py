@@ -17,6 +17,7 @@ import apsw
 from waypost._base import faults
 from waypost._base.errors import StoreDamaged, UsageError, WaypostError
 from waypost._base.machine import sync_folder
+from waypost._base.retry import wait_while_busy
 from waypost._storage.database import FIRST_FORMAT, MIGRATIONS, SCHEMA, check_format
 from waypost._storage.folder import disk_error
 
@@ -218,15 +219,11 @@ def _wait_for_writer(attempts: int) -> bool:
 
 def _switch_to_wal(connection: apsw.Connection) -> None:
     """SQLite skips the busy handler here, so processes that make one store together must retry."""
-    attempts = 0
-    while True:
-        try:
-            connection.execute("PRAGMA journal_mode=WAL").fetchall()
-            return
-        except apsw.BusyError:
-            attempts += 1
-            if not _wait_for_writer(attempts):
-                raise
+
+    def switch() -> None:
+        connection.execute("PRAGMA journal_mode=WAL").fetchall()
+
+    wait_while_busy(switch, _BUSY_SECONDS, busy=apsw.BusyError, poll=0.002)
 
 
 # A connection that crosses fork() corrupts the file: the child believes that it holds the parent's locks.

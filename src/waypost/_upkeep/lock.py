@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import time
+import math
 from collections.abc import Iterator
 
-from waypost._base.errors import RunBusy, WaypostError
+from waypost._base.errors import WaypostError
+from waypost._base.retry import wait_while_busy
 from waypost._storage import Storage
+from waypost._storage.leases import Lease
 
 _UPKEEP = 0  # no run has this number, so its lease serves as a lock on every kind of store
-_POLL_SECONDS = 0.05
 
 
 @contextlib.contextmanager
@@ -20,17 +21,17 @@ def alone(storage: Storage, *, if_writable: bool = False) -> Iterator[None]:
     This spares readers false alarms. No data depends on it: each step of `gc` checks its own premises.
     With `if_writable`, a store that cannot be written is read without the lock.
     """
+
+    def take() -> Lease:
+        return storage.transaction(lambda: storage.leases.acquire(_UPKEEP, "upkeep"), scope=["upkeep"])
+
     lease = None
-    while lease is None:
-        try:
-            lease = storage.transaction(lambda: storage.leases.acquire(_UPKEEP, "upkeep"), scope=["upkeep"])
-            storage.leases.keep(lease)
-        except RunBusy:
-            time.sleep(_POLL_SECONDS)
-        except WaypostError:
-            if not if_writable:
-                raise
-            break
+    try:
+        lease = wait_while_busy(take, math.inf)
+        storage.leases.keep(lease)
+    except WaypostError:
+        if not if_writable:
+            raise
     try:
         yield
     finally:

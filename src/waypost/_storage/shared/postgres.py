@@ -17,7 +17,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-import random
 import re
 import threading
 import time
@@ -34,6 +33,7 @@ from psycopg.pq import TransactionStatus
 from psycopg.types.numeric import Int8BinaryDumper, NumericBinaryLoader
 
 from waypost._base.errors import StoreDamaged, WaypostError
+from waypost._base.retry import backoff
 from waypost._storage.shared.address import Address
 from waypost._storage.shared.outage import Outage, StoreUnreachable
 
@@ -160,9 +160,10 @@ class PostgreSQL:
                         blocked = isinstance(again, _Blocked)
                     finally:
                         _tidy(slot, cursor)
-                    time.sleep(_LOCK_SECONDS if blocked and alone else random.uniform(0, 0.01 * failures))
                     if not blocked:
                         failures += 1
+                    pause = backoff(failures, first=0.005, longest=0.1, jitter=True)
+                    time.sleep(_LOCK_SECONDS if blocked and alone else pause)
                 raise StoreUnreachable(f"The store {self.address.location} keeps failing: {why}. Check its server.")
             finally:
                 self._idle.append(slot)
