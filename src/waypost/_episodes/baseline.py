@@ -168,7 +168,7 @@ def bare_spec(manifest: Manifest, cache: Path, home: Path) -> Spec:
     return Spec(
         home=home,
         cache=cache / "runtime",
-        runtime=recipe.runtime,  # type: ignore[arg-type]
+        runtime=recipe.runtime,
         base=bases[recipe.base.partition(":")[0]],
         layer=cache / "layer" if "layer" in manifest.parts else None,
         workdir=recipe.workdir,

@@ -69,7 +69,7 @@ class _Build:
         parts = {}
         kind, _, source = recipe.base.partition(":")
         base = Base("image", source) if kind == "image" else Base()
-        fingerprint = "" if kind == "rootfs" else sandboxes.fingerprint(base, recipe.runtime)  # type: ignore[arg-type]
+        fingerprint = "" if kind == "rootfs" else sandboxes.fingerprint(base, recipe.runtime)
         if kind == "rootfs":
             folder = Path(source) if os.path.isdir(source) else _extract(source, scratch / "root")
             parts["root"] = self.pack(folder, "the root file system")

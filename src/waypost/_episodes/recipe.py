@@ -18,7 +18,8 @@ from msgspec.structs import replace
 
 from waypost._base.errors import UsageError
 from waypost._base.text import read_typed
-from waypost._runtimes.spec import RUNTIMES, VARIABLE, Limits
+from waypost._runtimes.registry import is_runtime, runtime_class, runtime_names
+from waypost._runtimes.spec import VARIABLE, Limits
 
 T = TypeVar("T", bound=Struct)
 
@@ -199,8 +200,8 @@ def checked(recipe: Recipe, folder: Path) -> Recipe:
     _check_text(plain(recipe), "")
     if not NAME.fullmatch(recipe.name):
         raise BadKey("name", f"is {recipe.name!r:.80}. Use up to 64 letters, digits, '_', '.' and '-'")
-    if recipe.runtime not in RUNTIMES:
-        raise BadKey("runtime", f"is {recipe.runtime!r:.60}. Use one of {', '.join(RUNTIMES)}")
+    if not is_runtime(recipe.runtime):
+        raise BadKey("runtime", f"is {recipe.runtime!r:.60}. Use one of {', '.join(runtime_names())}")
     if not 0 <= recipe.user < 65535:
         raise BadKey("user", f"is {recipe.user}. Give a user id from 0 to 65534")
     _check_variables(recipe)
@@ -284,8 +285,8 @@ def _check_numbers(recipe: Recipe) -> None:
     for key, value in (numbers | limited | {"outside.seconds": recipe.outside.seconds}).items():
         if not 0 < value < 1 << 62:
             raise BadKey(key, f"is {value}. Give a number above 0")
-    if limited and recipe.runtime == "bubblewrap":
-        raise BadKey(min(limited), 'is one that bubblewrap cannot enforce. Set runtime = "oci", or drop it')
+    if limited and not runtime_class(recipe.runtime).enforceable:
+        raise BadKey(min(limited), f'is one that {recipe.runtime} cannot enforce. Set runtime = "oci", or drop it')
 
 
 def _bytes(size: int | str) -> int:

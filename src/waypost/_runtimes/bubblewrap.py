@@ -25,11 +25,13 @@ from queue import SimpleQueue
 from blake3 import blake3
 
 from waypost._base.errors import WaypostError
+from waypost._base.retry import wait_while_busy
 from waypost._runtimes import host_base
 from waypost._runtimes.folders import beneath, closing, is_folder_beneath, once
+from waypost._runtimes.interface import last_words
 from waypost._runtimes.jobs import NEWLINE, PRIVATE, RECEIVE, Channel, exports, quote
 from waypost._runtimes.layers import Mirror
-from waypost._runtimes.sandbox import PATIENCE_SECONDS, Sandbox, last_words
+from waypost._runtimes.sandbox import PATIENCE_SECONDS, Sandbox
 from waypost._runtimes.spec import DEFAULT_ENV, Limits, RuntimeUnavailable, SandboxGone, Spec
 
 INSTALL = "Install bubblewrap 0.11 or later: `apt-get install bubblewrap`, or conda-forge's `bubblewrap`."
@@ -53,12 +55,19 @@ def _version(program: str) -> tuple[int, ...]:
 def find_bwrap() -> str:
     if sys.platform != "linux":
         raise RuntimeUnavailable('This runtime needs Linux. Use the runtime "oci", with podman or docker.')
-    if not (program := shutil.which("bwrap")):
+    program = shutil.which("bwrap")
+    if not program:
         raise RuntimeUnavailable(f"bubblewrap is not installed. {INSTALL}")
     return program
 
 
+class _StillAlive(WaypostError):
+    """A sandbox has outlived an attempt to end it."""
+
+
 class Bubblewrap(Sandbox):
+    remedy = "Use Linux 5.11 or later, and allow user namespaces (on Ubuntu, by an AppArmor profile for bwrap)."
+
     def launch(self, spec: Spec, *, detached: bool) -> None:
         if spec.limits != Limits():
             raise RuntimeUnavailable(
@@ -79,42 +88,50 @@ class Bubblewrap(Sandbox):
 
     def _compose(self, spec: Spec, under: str, *, name_server: str | None = None) -> tuple[list[str], dict[str, str]]:
         """The options that stack the root at `under`, and the variables that commands get."""
-        shared, image_env = host_base.shared_folders() if spec.base.kind == "host" else [], dict[str, str]()
-        if spec.base.kind == "image":
-            from waypost._runtimes.engines import unpacked_image
-
-            base, image_env = unpacked_image(spec.base.source, spec.cache)
-        else:
-            base = host_base.skeleton(spec.cache) if spec.base.kind == "host" else Path(spec.base.source)
+        shared = host_base.shared_with(spec.base)
+        base, image_env = _base_folder(spec)
         lower = [base, _fittings(spec, name_server)]
         if layer := spec.layer:
             lower.append(once(spec.cache / "overlay", lambda draft: _to_overlay(layer, "", draft, [], link=True)))
         self._record.overlays = ["", *shared]
         options = []
         for number, place in enumerate(self._record.overlays):
-            sources = [f"{folder.absolute()}{place}" for folder in lower if is_folder_beneath(folder, place)]
-            for source in ([place] if place else []) + sources:
-                options += ["--overlay-src", source]
-            if kept := spec.persist.get("/"):
-                (upper := self._folder / f"upper{number}").mkdir()
-                (work := self._folder / f"work{number}").mkdir()
-                upper.chmod(0o755)
-                if is_folder_beneath(kept, place):
-                    _to_overlay(kept, place, upper, shared)
-                options += ["--overlay", str(upper), str(work), under + place or "/"]
-            else:
-                options += ["--tmp-overlay", under + place or "/"]
-        for path in host_base.private_folders() if shared else []:
-            if not (base / path[1:]).is_char_device():
-                options += ["--tmpfs", under + path, "--remount-ro", under + path]
+            if place:  # the host's own folder is the lowest
+                options += ["--overlay-src", place]
+            for folder in lower:
+                if is_folder_beneath(folder, place):
+                    options += ["--overlay-src", f"{folder.absolute()}{place}"]
+            options += self._writable_layer(spec, number, place, shared)
+            options.append(under + place or "/")
+        if shared:
+            for path in host_base.private_folders():
+                if not (base / path[1:]).is_char_device():
+                    options += ["--tmpfs", under + path, "--remount-ro", under + path]
         return options, DEFAULT_ENV | image_env | spec.env
+
+    def _writable_layer(self, spec: Spec, number: int, place: str, shared: list[str]) -> list[str]:
+        """The option that tops an overlay, but for its last word: in memory, unless the root's changes are kept."""
+        kept = spec.persist.get("/")
+        if not kept:
+            return ["--tmp-overlay"]
+        upper = self._folder / f"upper{number}"
+        work = self._folder / f"work{number}"
+        upper.mkdir()
+        work.mkdir()
+        upper.chmod(0o755)
+        if is_folder_beneath(kept, place):
+            _to_overlay(kept, place, upper, shared)
+        return ["--overlay", str(upper), str(work)]
 
     def _spawn(self, program: str, spec: Spec, options: list[str], script: str, detached: bool) -> None:
         (self._folder / "jobs").mkdir()
         os.mkfifo(self._folder / "orders", 0o600)
         self.save()
         command = [program, "--unshare-all", "--unshare-user", "--as-pid-1", "--new-session", "--hostname", "sandbox"]
-        command += ["--share-net"] * spec.network + ["--die-with-parent"] * (not detached)
+        if spec.network:
+            command.append("--share-net")
+        if not detached:
+            command.append("--die-with-parent")
         outcome: SimpleQueue[Exception | None] = SimpleQueue()
 
         def keep() -> None:
@@ -151,7 +168,8 @@ class Bubblewrap(Sandbox):
             with contextlib.closing(self._order_job("greeting", f"{order}; echo $? >{JOBS}/greeting.1")) as channel:
                 answer = self._wait_for_answer(channel.stdout)
         except SandboxGone:
-            if (version := _version(program)) < (0, 11):
+            version = _version(program)
+            if version < (0, 11):
                 raise RuntimeUnavailable(f"bubblewrap {'.'.join(map(str, version))} is too old. {INSTALL}") from None
             said = last_words(re.sub(rb"(Kernel panic.*)[\s\S]*", rb"\1", (self._folder / "log").read_bytes()))
             raise RuntimeUnavailable(f"The sandbox did not start: {said}. Run `waypost doctor`.") from None
@@ -159,7 +177,8 @@ class Bubblewrap(Sandbox):
             raise RuntimeUnavailable("The base lacks `cat` or `grep`, which carry commands. Add them to it.")
 
     def _wait_for_answer(self, descriptor: int) -> bytes:
-        deadline, poll = time.monotonic() + self._patience, select.poll()
+        deadline = time.monotonic() + self._patience
+        poll = select.poll()
         poll.register(descriptor, select.POLLIN)
         while self.alive():
             if time.monotonic() > deadline:
@@ -177,7 +196,9 @@ class Bubblewrap(Sandbox):
         except (FileNotFoundError, NotADirectoryError):
             raise self._gone() from None
         except OSError as error:
-            raise (self._gone() if error.errno == errno.ENXIO else error) from None
+            if error.errno == errno.ENXIO:  # the pipe has no reader
+                raise self._gone() from None
+            raise
 
     def _order(self, line: str) -> None:
         """After the first, an order is short enough to be written whole or not at all."""
@@ -217,9 +238,11 @@ class Bubblewrap(Sandbox):
 
     def _write_layer(self, folder: Path, thorough: bool) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        notes, known = self._folder / "stamps", None
-        with contextlib.suppress(FileNotFoundError, ValueError):
-            known = None if thorough else json.loads(notes.read_bytes())
+        notes = self._folder / "stamps"
+        known = None
+        if not thorough:
+            with contextlib.suppress(FileNotFoundError, ValueError):
+                known = json.loads(notes.read_bytes())
         notes.unlink(missing_ok=True)  # they are false from here on, should this pass fail
         mirror = Mirror(to_overlay=False, skip={*self._record.mounted, *self._record.overlays}, known=known)
         for number, place in enumerate(self._record.overlays):
@@ -230,19 +253,21 @@ class Bubblewrap(Sandbox):
         notes.write_text(json.dumps(mirror.stamps))
 
     def _end(self) -> None:
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        while self.alive():
-            if time.monotonic() > deadline:
-                raise WaypostError(f"The sandbox {self.id} will not end. Look for a stuck mount, then try again.")
-            with contextlib.suppress(OSError, ValueError):  # it is still starting, or has just ended
-                pid = json.loads((self._folder / "info").read_bytes())["child-pid"]
-                with closing(os.pidfd_open(pid)) as process:
-                    if self._is_first_process(pid):
-                        signal.pidfd_send_signal(process, signal.SIGKILL)
-                        poll = select.poll()  # it ends only after all the others in its namespace
-                        poll.register(process, select.POLLIN)
-                        poll.poll(PATIENCE_SECONDS * 1000)
-            time.sleep(0.0005)
+        wait_while_busy(self._try_to_end, PATIENCE_SECONDS, busy=_StillAlive, poll=0.0005)
+
+    def _try_to_end(self) -> None:
+        if not self.alive():
+            return
+        with contextlib.suppress(OSError, ValueError):  # it is still starting, or has just ended
+            pid = json.loads((self._folder / "info").read_bytes())["child-pid"]
+            with closing(os.pidfd_open(pid)) as process:
+                if self._is_first_process(pid):
+                    signal.pidfd_send_signal(process, signal.SIGKILL)
+                    poll = select.poll()  # it ends only after all the others in its namespace
+                    poll.register(process, select.POLLIN)
+                    poll.poll(PATIENCE_SECONDS * 1000)
+        if self.alive():
+            raise _StillAlive(f"The sandbox {self.id} will not end. Look for a stuck mount, then try again.")
 
     def _is_first_process(self, pid: int) -> bool:
         parent = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
@@ -267,6 +292,17 @@ class _Pipes(Channel):
         for path in self._paths:
             Path(path).unlink(missing_ok=True)
         super().close()
+
+
+def _base_folder(spec: Spec) -> tuple[Path, dict[str, str]]:
+    """The base's files, and the variables that come with them."""
+    if spec.base.kind == "image":
+        from waypost._runtimes.engines import unpacked_image
+
+        return unpacked_image(spec.base.source, spec.cache)
+    if spec.base.kind == "host":
+        return host_base.skeleton(spec.cache), {}
+    return Path(spec.base.source), {}
 
 
 def _to_overlay(layer: Path, place: str, folder: Path, skip: list[str], *, link: bool = False) -> None:

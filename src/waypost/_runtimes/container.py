@@ -6,16 +6,17 @@ import contextlib
 import os
 import resource
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from waypost._base.errors import WaypostError
+from waypost._base.retry import wait_while_busy
 from waypost._runtimes import host_base, layers
 from waypost._runtimes.engines import Engine
 from waypost._runtimes.folders import is_folder_beneath, remove
@@ -34,8 +35,24 @@ _LIMIT_FILES = {
 }
 
 
+class _StillThere(RuntimeUnavailable):
+    """The engine answers, but has not removed the container."""
+
+
 class Container(Sandbox):
+    enforceable = tuple(_LIMIT_FILES)
+    limits_need_trial = True
+    remedy = "Check that `podman run` or `docker run` works for this user, and that its daemon or machine is started."
+    _kernel = "the kernel of the engine's host"
+    _shows_cgroups = True  # so that a limit can be checked from inside
     _watchdog: subprocess.Popen[bytes] | None = None
+
+    @classmethod
+    def probe_without_starting(cls) -> str | None:
+        if sys.platform != "linux":
+            cls.engine().call("info")
+            return "the engine answers; no container and no limit was tried, for want of an image"
+        return None
 
     @property
     def _engine(self) -> Engine:
@@ -48,19 +65,11 @@ class Container(Sandbox):
     def launch(self, spec: Spec, *, detached: bool) -> None:
         if spec.user:
             raise RuntimeUnavailable("A container's commands run as root. Drop `user`, and use `su` inside.")
-        if spec.runtime == "gvisor" and spec.limits.pids:
-            raise RuntimeUnavailable('gVisor cannot enforce a pid limit. Use the runtime "oci", or drop the limit.')
-        engine, shared = Engine.choose(spec.runtime), host_base.shared_folders() if spec.base.kind == "host" else []
-        for layer in filter(None, (spec.layer, spec.persist.get("/"))):
-            if hidden := [path for path in shared if is_folder_beneath(layer, path)]:
-                raise RuntimeUnavailable(
-                    f"In a container the host's {hidden[0]} cannot be changed, and a layer changes it. "
-                    "Use bubblewrap, or an image as the base."
-                )
-        kernel = "gVisor's kernel" if spec.runtime == "gvisor" else "the kernel of the engine's host"
-        self._record.engine, self._record.isolation = engine.command, f"a container ({engine.name}) on {kernel}"
-        if engine.name == "podman" and spec.runtime == "gvisor" and not spec.network:
-            self._record.engine = [*engine.command, "--runtime-flag", "network=none"]
+        engine = self._engine_for(spec)
+        shared = host_base.shared_with(spec.base)
+        _check_layers(spec, shared)
+        self._record.engine = engine.command
+        self._record.isolation = f"a container ({engine.name}) on {self._kernel}"
         self._record.mounted += [*shared, *_ENGINE_FILES]
         # What root makes through docker's daemon is root's, and would be beyond an ordinary user's reach.
         if engine.name == "docker" and sys.platform == "linux" and os.getuid():
@@ -72,13 +81,22 @@ class Container(Sandbox):
         prepare = f'mkdir -p "$0" /root /var/tmp && cat > {PRIVATE}/new && mv {PRIVATE}/new {PRIVATE}/env'
         self.must(["/bin/sh", "-c", prepare, spec.workdir], "set the variables", stdin=os.fsencode(env))
         self._check_limits(spec.limits)
-        if (kept := spec.persist.get("/")) and kept.exists():
+        kept = spec.persist.get("/")
+        if kept and kept.exists():
             self._apply(kept)
         if detached:
             self._dismiss_watchdog()
 
+    def _engine_for(self, spec: Spec) -> Engine:
+        return self.engine()
+
+    def _runtime_options(self) -> list[str]:
+        """For `run`: which program the engine starts containers with, if not its own."""
+        return []
+
     def _image(self, spec: Spec, shared: list[str]) -> str:
-        engine, layer = self._engine, spec.layer
+        engine = self._engine
+        layer = spec.layer
 
         def import_folder(name: str) -> None:
             with tempfile.NamedTemporaryFile(dir=spec.cache, suffix=".tar") as archive:
@@ -96,48 +114,44 @@ class Container(Sandbox):
                 self._remove()
 
         if spec.base.kind == "image":
-            base = key = engine.image_id(spec.base.source)
+            base = engine.image_id(spec.base.source)
+            key = base
         else:
             root = host_base.skeleton(spec.cache) if spec.base.kind == "host" else Path(spec.base.source)
             key = root.name if spec.base.kind == "host" else "folder"
             base = engine.cached_image(spec.cache, f"base-{key}", import_folder)
-        return engine.cached_image(spec.cache, f"layer-{key}", add_layer) if layer and os.listdir(layer) else base
+        if layer and os.listdir(layer):
+            return engine.cached_image(spec.cache, f"layer-{key}", add_layer)
+        return base
 
-    def _run(self, spec: Spec, image: str, shared: list[str]) -> None:
-        engine, limits = self._engine, spec.limits
-        words = ["run", "--detach", "--name", self._name, "--label", f"waypost.label={self.label}", "--pull", "never"]
-        words += [
-            "--hostname",
-            "sandbox",
-            "--user",
-            "0:0",
-            "--workdir",
-            "/",
-            "--no-healthcheck",
-            "--log-driver",
-            "none",
-        ]
+    def _run_options(self, spec: Spec, shared: list[str]) -> list[str]:
+        is_podman = self._engine.name == "podman"
+        words = ["--detach", "--name", self._name, "--label", f"waypost.label={self.label}", "--pull", "never"]
+        words += ["--hostname", "sandbox", "--user", "0:0", "--workdir", "/"]
+        words += ["--no-healthcheck", "--log-driver", "none"]
         words += ["--cap-drop", "ALL", *(f"--cap-add={name}" for name in _CAPABILITIES)]
         # SELinux would refuse the workspace unless its files were relabelled for good.
         words += ["--security-opt", "no-new-privileges", "--security-opt", "label=disable"]
-        words += ["--tmpfs", "/tmp:rw,exec,mode=1777", "--tmpfs", PRIVATE, *["--network", "none"] * (not spec.network)]
-        if engine.name == "podman":  # both engines would hand on the user's proxy settings, passwords and all
+        words += ["--tmpfs", "/tmp:rw,exec,mode=1777", "--tmpfs", PRIVATE]
+        if not spec.network:
+            words += ["--network", "none"]
+        if is_podman:  # both engines would hand on the user's proxy settings, passwords and all
             words += ["--http-proxy=false", "--image-volume", "ignore", *attainable_ulimits()]
         else:
-            words += [f"--env={name}=" for name in _PROXIES] + ["--runtime", "runsc"] * (spec.runtime == "gvisor")
-        words += [f"--memory={limits.memory}", f"--memory-swap={limits.memory}"] * bool(limits.memory)
-        words += [f"--pids-limit={limits.pids}"] * bool(limits.pids) + [f"--cpus={limits.cpus}"] * bool(limits.cpus)
+            words += [f"--env={name}=" for name in _PROXIES]
+        words += self._runtime_options()
+        words += _limit_options(spec.limits)
         for bind in [*(Mount(Path(path), path) for path in shared), *spec.binds()]:
-            fields = [
-                "type=bind",
-                f"source={bind.source}",
-                f"target={bind.target}",
-                *["readonly"] * (not bind.writable),
-            ]
-            words += ["--mount", ",".join('"' + field.replace('"', '""') + '"' for field in fields)]
-        for path in host_base.private_folders() if shared else []:
-            words += ["--tmpfs", f"{path}:ro" + ",notmpcopyup" * (engine.name == "podman")]
-        words += ["--entrypoint", "/bin/sh", image, "-c", _IDLE]
+            words += ["--mount", _mount_option(bind)]
+        if shared:
+            flags = "ro,notmpcopyup" if is_podman else "ro"
+            for path in host_base.private_folders():
+                words += ["--tmpfs", f"{path}:{flags}"]
+        return words
+
+    def _run(self, spec: Spec, image: str, shared: list[str]) -> None:
+        engine = self._engine
+        words = ["run", *self._run_options(spec, shared), "--entrypoint", "/bin/sh", image, "-c", _IDLE]
         # The watchdog starts the container itself, so there is no moment at which our death would leave one behind.
         removal = shlex.join([*engine.command, *engine.removal(self._name)])
         script = f'trap : PIPE; "$@" </dev/null 2>&1 >/dev/null && echo started; exec >&-; read _ || {removal} >&2'
@@ -150,8 +164,9 @@ class Container(Sandbox):
         )
         assert self._watchdog.stdout
         with self._watchdog.stdout as output:
-            if not (said := output.read()).endswith(b"started\n"):
-                raise engine.failed("run", said)
+            said = output.read()
+        if not said.endswith(b"started\n"):
+            raise engine.failed("run", said)
         _watched.add(self._watchdog)
 
     def _check_limits(self, limits: Limits) -> None:
@@ -160,15 +175,21 @@ class Container(Sandbox):
             return
         config = self._engine.inspect("container", self._name)["HostConfig"]
         accepted = {"memory": config["Memory"], "pids": config["PidsLimit"], "cpus": config["NanoCpus"]}
-        for name, files in _LIMIT_FILES.items():
-            if wanted := getattr(limits, name):
-                seen = self.exec(["cat", *files], cwd="/sys/fs/cgroup").stdout.split()[:1]
-                in_force = seen and seen[0].isdigit() and (name == "cpus" or int(seen[0]) <= wanted)
-                if not accepted[name] or not (in_force or self.runtime == "gvisor"):  # gVisor hides the host's cgroups
-                    raise RuntimeUnavailable(
-                        f"{self._engine.name} cannot enforce the {name} limit here. "
-                        "Run it as root or with cgroup v2 delegation, or drop the limit."
-                    )
+        for name in _LIMIT_FILES:
+            wanted = getattr(limits, name)
+            if wanted and not (accepted[name] and self._is_in_force(name, wanted)):
+                raise RuntimeUnavailable(
+                    f"{self._engine.name} cannot enforce the {name} limit here. "
+                    "Run it as root or with cgroup v2 delegation, or drop the limit."
+                )
+
+    def _is_in_force(self, limit: str, wanted: float) -> bool:
+        if not self._shows_cgroups:
+            return True
+        seen = self.exec(["cat", *_LIMIT_FILES[limit]], cwd="/sys/fs/cgroup").stdout.split()
+        if not seen or not seen[0].isdigit():
+            return False
+        return limit == "cpus" or int(seen[0]) <= wanted
 
     def _apply(self, layer: Path) -> None:
         if deleted := layers.deletions(layer):
@@ -189,16 +210,27 @@ class Container(Sandbox):
             )
             self.exec(["/bin/sh", "-c", script, "sh", *self._record.reclaimed], cwd="/")
 
-    def _write_layer(self, folder: Path, thorough: bool) -> None:
-        if not self.alive():
-            raise self._gone()
-        changed, deleted = list[str](), list[str]()
+    def _differences(self) -> tuple[list[str], list[str]]:
+        """The paths that the container has changed, and those that it has deleted."""
+        changed = []
+        deleted = []
         mounted = tuple(f"{path}/" for path in self._record.mounted)
         for line in os.fsdecode(self._engine.call("diff", self._name)).split("\n")[:-1]:
             if line[:3] not in ("A /", "C /", "D /") or f"/{layers.DELETED}" in line:
                 raise WaypostError(f"{line!r} cannot be kept: its name has a line break or starts with .wh. Rename it.")
-            if not f"{line[2:]}/".startswith(mounted):
-                (deleted if line[0] == "D" else changed).append(line[2:])
+            path = line[2:]
+            if f"{path}/".startswith(mounted):
+                continue
+            if line[0] == "D":
+                deleted.append(path)
+            else:
+                changed.append(path)
+        return changed, deleted
+
+    def _write_layer(self, folder: Path, thorough: bool) -> None:
+        if not self.alive():
+            raise self._gone()
+        changed, deleted = self._differences()
         folder.mkdir(parents=True, exist_ok=True)
         # Files come and go while the container runs, and 1 is how tar says that one changed under it.
         script = 'for p; do shift; if [ -e "$p" ] || [ -h "$p" ]; then set -- "$@" ".$p"; fi; done; '
@@ -213,7 +245,8 @@ class Container(Sandbox):
             kept = layers.unpack(archive, folder)
         for path in deleted:
             if path not in kept:
-                if is_folder_beneath(folder, parent := os.path.dirname(path)):
+                parent = os.path.dirname(path)
+                if is_folder_beneath(folder, parent):
                     kept.add(layers.mark(folder, parent, layers.DELETED + os.path.basename(path)))
             elif is_folder_beneath(folder, path):  # podman lists a folder that was made anew as deleted
                 kept.add(layers.mark(folder, path, layers.OPAQUE))
@@ -239,18 +272,15 @@ class Container(Sandbox):
         self._dismiss_watchdog()
 
     def _remove(self) -> None:
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        while True:
-            try:
-                self._engine.call(*self._engine.removal(self._name))
-                break
-            except RuntimeUnavailable:  # it is gone, or another process is removing it
-                if not self._is_listed("--all"):
-                    break
-                if time.monotonic() > deadline:
-                    raise
-                time.sleep(0.1)
+        wait_while_busy(self._try_to_remove, PATIENCE_SECONDS, busy=_StillThere, poll=0.1)
         self._dismiss_watchdog()
+
+    def _try_to_remove(self) -> None:
+        try:
+            self._engine.call(*self._engine.removal(self._name))
+        except RuntimeUnavailable as error:  # it is gone, or another process is removing it
+            if self._is_listed("--all"):
+                raise _StillThere(*error.args) from None
 
     def _dismiss_watchdog(self) -> None:
         if watchdog := self._watchdog:
@@ -262,7 +292,85 @@ class Container(Sandbox):
             watchdog.wait()
 
 
+class AnyContainer(Container):
+    """podman if it is installed, else docker."""
+
+    is_alias = True
+
+
+class Podman(Container):
+    @classmethod
+    def engine(cls) -> Engine:
+        return Engine.find(["podman"])
+
+
+class Docker(Container):
+    @classmethod
+    def engine(cls) -> Engine:
+        return Engine.find(["docker"])
+
+
+class GVisor(Container):
+    """podman is told of `runsc` with every command; docker knows it by name."""
+
+    remedy = "Check that podman or docker works; docker must also be told of gVisor, by `runsc install`."
+    _kernel = "gVisor's kernel"
+    _shows_cgroups = False
+
+    @classmethod
+    def engine(cls) -> Engine:
+        engine = Engine.find()
+        if engine.name != "podman":
+            return engine
+        runsc = shutil.which("runsc")
+        if not runsc:
+            raise RuntimeUnavailable("gVisor is not installed. Install it: `apt-get install runsc`.")
+        return Engine([*engine.command, "--runtime", runsc])
+
+    def _engine_for(self, spec: Spec) -> Engine:
+        if spec.limits.pids:
+            raise RuntimeUnavailable('gVisor cannot enforce a pid limit. Use the runtime "oci", or drop the limit.')
+        engine = self.engine()
+        if engine.name == "podman" and not spec.network:
+            return Engine([*engine.command, "--runtime-flag", "network=none"])
+        return engine
+
+    def _runtime_options(self) -> list[str]:
+        if self._engine.name == "podman":
+            return []
+        return ["--runtime", "runsc"]
+
+
 _watched: set[subprocess.Popen[bytes]] = set()  # were one collected, its pipe would close as if we had died
+
+
+def _check_layers(spec: Spec, shared: list[str]) -> None:
+    for layer in filter(None, (spec.layer, spec.persist.get("/"))):
+        for path in shared:
+            if is_folder_beneath(layer, path):
+                raise RuntimeUnavailable(
+                    f"In a container the host's {path} cannot be changed, and a layer changes it. "
+                    "Use bubblewrap, or an image as the base."
+                )
+
+
+def _limit_options(limits: Limits) -> list[str]:
+    words = []
+    if limits.memory:
+        words += [f"--memory={limits.memory}", f"--memory-swap={limits.memory}"]
+    if limits.pids:
+        words.append(f"--pids-limit={limits.pids}")
+    if limits.cpus:
+        words.append(f"--cpus={limits.cpus}")
+    return words
+
+
+def _mount_option(bind: Mount) -> str:
+    """The engines read it as a line of CSV."""
+    fields = ["type=bind", f"source={bind.source}", f"target={bind.target}"]
+    if not bind.writable:
+        fields.append("readonly")
+    return ",".join('"' + field.replace('"', '""') + '"' for field in fields)
 
 
 def _listed(paths: list[str]) -> bytes:
@@ -271,7 +379,9 @@ def _listed(paths: list[str]) -> bytes:
 
 class _Client(Channel):
     def __init__(self, command: list[str]) -> None:
-        (their_stdin, stdin), (stdout, their_stdout), (stderr, their_stderr) = os.pipe(), os.pipe(), os.pipe()
+        their_stdin, stdin = os.pipe()
+        stdout, their_stdout = os.pipe()
+        stderr, their_stderr = os.pipe()
         super().__init__(stdin, stdout, stderr)
         try:
             self._process = subprocess.Popen(

@@ -8,34 +8,34 @@ import secrets
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from waypost._base.errors import UsageError, WaypostError
 from waypost._runtimes.folders import once
+from waypost._runtimes.interface import last_words
 from waypost._runtimes.layers import unpack
-from waypost._runtimes.sandbox import last_words
-from waypost._runtimes.spec import RuntimeName, RuntimeUnavailable
+from waypost._runtimes.spec import RuntimeUnavailable
+
+_PACKAGES = {"podman": "podman", "docker": "docker.io"}
 
 
 class Engine:
     def __init__(self, command: list[str]) -> None:
-        self.command, self.name = command, Path(command[0]).name
+        self.command = command
+        self.name = Path(command[0]).name
 
     @classmethod
-    def choose(cls, runtime: RuntimeName) -> Engine:
-        names = [runtime] if runtime in ("podman", "docker") else ["podman", "docker"]
-        if not (program := next(filter(None, map(shutil.which, names)), None)):
-            install = "`apt-get install podman`" if runtime != "docker" else "`apt-get install docker.io`"
-            raise RuntimeUnavailable(
-                f"{' or '.join(names)} is not installed. Install it: {install}, or its desktop app."
-            )
-        if runtime == "gvisor" and Path(program).name == "podman":
-            if not (runsc := shutil.which("runsc")):
-                raise RuntimeUnavailable("gVisor is not installed. Install it: `apt-get install runsc`.")
-            return cls([program, "--runtime", runsc])
-        return cls([program])
+    def find(cls, names: Sequence[str] = ("podman", "docker")) -> Engine:
+        """The first of them that is installed."""
+        for name in names:
+            if program := shutil.which(name):
+                return cls([program])
+        raise RuntimeUnavailable(
+            f"{' or '.join(names)} is not installed. "
+            f"Install it: `apt-get install {_PACKAGES[names[0]]}`, or its desktop app."
+        )
 
     def failed(self, verb: str, said: bytes) -> RuntimeUnavailable:
         return RuntimeUnavailable(f"`{self.name} {verb}` failed: {last_words(said)}. Run `waypost doctor`.")
@@ -70,7 +70,10 @@ class Engine:
         return {name: value for name, _, value in pairs if name.isascii() and name.isidentifier()}
 
     def removal(self, container: str) -> list[str]:
-        return ["rm", "--force", "--volumes", *(["--time", "0"] if self.name == "podman" else []), container]
+        words = ["rm", "--force", "--volumes"]
+        if self.name == "podman":
+            words += ["--time", "0"]
+        return [*words, container]
 
     def cached_image(self, cache: Path, key: str, make: Callable[[str], object]) -> str:
         """The name of an image that `make(name)` builds if the engine does not have it."""
@@ -80,8 +83,11 @@ class Engine:
         with open(cache / f"{self.name}.{key}.image", "a+") as note:
             fcntl.flock(note, fcntl.LOCK_EX)
             note.seek(0)
-            if not (name := note.read()):
-                print(name := f"localhost/waypost:{secrets.token_hex(8)}", end="", file=note, flush=True)
+            name = note.read()
+            if not name:
+                name = f"localhost/waypost:{secrets.token_hex(8)}"
+                note.write(name)
+                note.flush()
             if not self.has_image(name):
                 make(name)
             return name
@@ -89,15 +95,16 @@ class Engine:
 
 def forget_images(cache: Path) -> None:
     for note in sorted(cache.glob("*.image"), reverse=True):  # a layer before its base
+        engine = "docker" if note.name.startswith("docker") else "podman"
         with contextlib.suppress(WaypostError):  # the engine or the image has gone already
-            Engine.choose("docker" if note.name.startswith("docker") else "podman").call("rmi", note.read_text())
+            Engine.find([engine]).call("rmi", note.read_text())
 
 
 def unpacked_image(image: str, cache: Path) -> tuple[Path, dict[str, str]]:
     """An image's files and variables, for the runtimes that take a folder. Only the first use needs an engine."""
 
     def fill(folder: Path) -> None:
-        engine = Engine.choose("oci")
+        engine = Engine.find()
         id = engine.image_id(image)
         (folder / "env.json").write_text(json.dumps(engine.image_env(id)))
         (folder / "root").mkdir()

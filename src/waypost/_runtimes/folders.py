@@ -47,7 +47,8 @@ def look(at: int | None, name: str | Path) -> os.stat_result | None:
 
 
 def make_folder(at: int, name: str) -> None:
-    if not ((status := look(at, name)) and stat.S_ISDIR(status.st_mode)):
+    status = look(at, name)
+    if not (status and stat.S_ISDIR(status.st_mode)):
         remove(name, at)
         os.mkdir(name, dir_fd=at)
         os.chmod(name, 0o755, dir_fd=at)

@@ -26,13 +26,15 @@ _MODULES = (
 
 class Kernel:
     def __init__(self) -> None:
-        roots = [root] if (root := os.environ.get("WAYPOST_VM_KERNEL")) else _KERNEL_ROOTS
+        chosen = os.environ.get("WAYPOST_VM_KERNEL")
+        roots = [chosen] if chosen else _KERNEL_ROOTS
         for root in roots:
             for image in sorted(Path(root).glob("boot/vmlinuz-*"), reverse=True):
                 for prefix in ("lib", "usr/lib"):
                     modules = Path(root, prefix, "modules", image.name.removeprefix("vmlinuz-"))
                     if os.access(image, os.R_OK) and modules.is_dir():
-                        self.image, self._modules = image.absolute(), modules
+                        self.image = image.absolute()
+                        self._modules = modules
                         return
         raise RuntimeUnavailable(
             f"There is no readable guest kernel under {' or '.join(roots)}. "
@@ -64,11 +66,14 @@ def _decompressed(path: Path) -> bytes:
         return zstandard.ZstdDecompressor().decompressobj().decompress(path.read_bytes())
     if path.suffix == ".xz":
         return lzma.decompress(path.read_bytes())
-    return gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+    if path.suffix == ".gz":
+        return gzip.decompress(path.read_bytes())
+    return path.read_bytes()
 
 
 def _busybox() -> bytes:
-    content = Path(program).read_bytes() if (program := shutil.which("busybox")) else b""
+    program = shutil.which("busybox")
+    content = Path(program).read_bytes() if program else b""
     if not content or b"/ld-" in content[:4096]:  # the name of a dynamic loader
         raise RuntimeUnavailable("A static BusyBox is not installed. Install it: `apt-get install busybox-static`.")
     return content
@@ -88,6 +93,7 @@ set -e
     archive = bytearray()
     for inode, (name, data) in enumerate([*content.items(), ("TRAILER!!!", b"")], 1):
         fields = (inode, stat.S_IFREG | 0o755, 0, 0, 1, 0, len(data), 0, 0, 0, 0, len(name) + 1, 0)
-        for part in (b"070701" + b"%08x" * 13 % fields + name.encode() + b"\0", data):
+        header = b"070701" + b"".join(b"%08x" % field for field in fields) + name.encode() + b"\0"
+        for part in (header, data):
             archive += part + bytes(-len(part) % 4)
     return bytes(archive)

@@ -24,7 +24,9 @@ class HostRuntime:
 
     def __init__(self, folder: Path, tag: str, withheld: Mapping[str, str] | None = None) -> None:
         """Commands get no variable that holds a provider's key or a `withheld` value."""
-        self._folder, self._tag, self._withheld = folder, tag, Secrets(withheld or {})
+        self._folder = folder
+        self._tag = tag
+        self._withheld = Secrets(withheld or {})
         self._commands: list[_Command] = []
 
     def _spawn(self, command: str) -> _Command:
@@ -54,7 +56,8 @@ class HostRuntime:
         return self._spawn(command).wait(lambda: time.monotonic() > until)
 
     def close(self) -> None:
-        commands, self._commands = self._commands, []
+        commands = self._commands
+        self._commands = []
         for command in commands:
             command.end()
         if commands:
@@ -94,7 +97,9 @@ class _Command:
 
     def wait(self, give_up: Callable[[], bool]) -> Finished:
         """Collect output until the shell exits, however long the processes that it leaves keep the pipe."""
-        output, code, report = Output(), None, b""
+        output = Output()
+        code = None
+        report = b""
         try:
             with selectors.DefaultSelector() as selector:
                 selector.register(self._output, selectors.EVENT_READ)
@@ -116,7 +121,8 @@ class _Command:
         return Finished(code, output.value(), report.endswith(b"&"))
 
     def _take(self, output: Output) -> bool:
-        output.add(data := os.read(self._output, 1 << 20))
+        data = os.read(self._output, 1 << 20)
+        output.add(data)
         return bool(data)
 
     def _discard_output(self) -> None:

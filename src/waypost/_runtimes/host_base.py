@@ -14,7 +14,7 @@ from blake3 import blake3
 
 from waypost._base.errors import UsageError
 from waypost._runtimes.folders import once
-from waypost._runtimes.spec import RuntimeUnavailable
+from waypost._runtimes.spec import Base, RuntimeUnavailable
 
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
 _PRIVATE = ("/usr/local/etc", "/usr/src", "/usr/home")  # within those, but holding settings, projects and homes
@@ -38,6 +38,11 @@ _WATCHED = ("/usr/*", "/usr/local/*", "/usr/local/lib/python*/*-packages", "/etc
 def shared_folders() -> list[str]:
     """The host's folders that a sandbox sees as they are."""
     return [path for path in (*_SYSTEM, *_PACKAGES) if os.path.isdir(path) and not os.path.islink(path)]
+
+
+def shared_with(base: Base) -> list[str]:
+    """The host's folders that are part of that base."""
+    return shared_folders() if base.kind == "host" else []
 
 
 def private_folders() -> list[str]:
@@ -103,12 +108,19 @@ def copy_public(source: Path, target: Path) -> None:
         target.mkdir(exist_ok=True)
         for child in source.iterdir():
             copy_public(child, target / child.name)
-    elif stat.S_ISREG(mode) and mode & 0o004 and not _CREDENTIAL.search(content := source.read_bytes()):
-        target.write_bytes(content)
-        target.chmod(mode & 0o777)
+    elif stat.S_ISREG(mode) and mode & 0o004:
+        content = source.read_bytes()
+        if not _CREDENTIAL.search(content):
+            target.write_bytes(content)
+            target.chmod(mode & 0o777)
 
 
 def _system_accounts(name: str) -> str:
     rows = [line.split(":") for line in Path("/etc", name).read_text(errors="replace").splitlines()]
     system = [row for row in rows if len(row) > 3 and row[2].isdecimal() and not 1000 <= int(row[2]) < 65534]
-    return "".join(":".join([row[0], "x", *(row[2:] if name == "passwd" else [row[2], ""])]) + "\n" for row in system)
+    lines = []
+    for account, _password, number, *rest in system:
+        if name == "group":
+            rest = [""]  # its members would name the host's users
+        lines.append(":".join([account, "x", number, *rest]) + "\n")
+    return "".join(lines)

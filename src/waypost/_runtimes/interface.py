@@ -31,18 +31,28 @@ class Runtime(Protocol):
         """End every process, and return once they are gone."""
 
 
+def last_words(output: bytes) -> str:
+    """The end of a program's complaint, for a one-line error."""
+    lines = output.decode(errors="replace").strip().splitlines()[-3:]
+    words = " ".join(lines).split()
+    return " ".join(words)[-400:].rstrip(".")
+
+
 class Output:
     """A command's output, up to `MAX_OUTPUT`: beyond that, its start and its end."""
 
     def __init__(self) -> None:
-        self._head, self._tail, self._dropped = bytearray(), bytearray(), 0
+        self._head = bytearray()
+        self._tail = bytearray()
+        self._dropped = 0
 
     def add(self, data: bytes) -> None:
         if len(self._head) < MAX_OUTPUT // 2:
             self._head += data
             return
         self._tail += data
-        if (excess := len(self._tail) - MAX_OUTPUT // 2) > 0:
+        excess = len(self._tail) - MAX_OUTPUT // 2
+        if excess > 0:
             del self._tail[:excess]
             self._dropped += excess
 

@@ -80,7 +80,8 @@ class Channel:
 
     def __init__(self, stdin: int, stdout: int, stderr: int) -> None:
         self.stdin: int | None = stdin
-        self.stdout, self.stderr = stdout, stderr
+        self.stdout = stdout
+        self.stderr = stderr
         for descriptor in (stdin, stdout, stderr):
             os.set_blocking(descriptor, False)
 
@@ -103,24 +104,61 @@ class _Stream:
     """Hands on what comes before the mark, and keeps the word after it."""
 
     def __init__(self, mark: bytes, sink: Sink) -> None:
-        self._mark, self._sink, self._held = mark, sink, b""
+        self._mark = mark
+        self._sink = sink
+        self._held = b""
         self.trailer: bytes | None = None
 
     def add(self, data: bytes) -> None:
         data = self._held + data
-        if (cut := data.find(self._mark)) >= 0:
+        cut = data.find(self._mark)
+        if cut >= 0:
             trailer, ended, _ = data[cut + len(self._mark) :].partition(b";")
             self.trailer = trailer if ended else None
-        elif (cut := data.rfind(self._mark[:1], -len(self._mark))) < 0 or not self._mark.startswith(data[cut:]):
-            cut = len(data)
+        else:  # the data may end with the start of the mark
+            cut = data.rfind(self._mark[:1], -len(self._mark))
+            if cut < 0 or not self._mark.startswith(data[cut:]):
+                cut = len(data)
         self._held = data[cut:]
         if cut:
             self._sink(data[:cut])
 
 
+class _Input:
+    """What is still to be sent to a job: its script, then bytes or whatever a descriptor gives."""
+
+    def __init__(self, script: bytes, stdin: bytes | int) -> None:
+        self.source: int | None = None
+        if isinstance(stdin, int):
+            self.source = stdin
+        else:
+            script += stdin
+        self.pending = memoryview(script)
+
+    @property
+    def is_finished(self) -> bool:
+        return not self.pending and self.source is None
+
+    def send(self, descriptor: int) -> None:
+        try:
+            written = os.write(descriptor, self.pending[: 1 << 20])
+            self.pending = self.pending[written:]
+        except BrokenPipeError:
+            self.pending = memoryview(b"")
+            self.source = None
+
+    def refill(self, descriptor: int) -> None:
+        self.pending = memoryview(os.read(descriptor, 1 << 16))
+        if not self.pending:
+            self.source = None
+
+
 class SandboxJob:
+    """One command in a sandbox. `attend` runs it, and leaves the outcome in the attributes."""
+
     def __init__(self, argv: Sequence[str], cwd: str, env: dict[str, str], merge: bool) -> None:
-        self.id, mark = secrets.token_hex(8), secrets.token_hex(16)
+        self.id = secrets.token_hex(8)
+        mark = secrets.token_hex(16)
         self._mark = b"\x1e" + mark.encode()
         script = _SCRIPT.format(
             private=PRIVATE,
@@ -132,7 +170,9 @@ class SandboxJob:
             argv=" ".join(map(quote, argv)),
         )
         self._script = os.fsencode(NEWLINE + script + "\n")
-        self.begun = self.cut_off = self.left_running = False
+        self.begun = False
+        self.cut_off = False
+        self.left_running = False
         self.pid = ""  # inside
         self.complaint = b""  # what the runtime said before the job began
         self.code: int | None = None
@@ -141,48 +181,70 @@ class SandboxJob:
         self, channel: Channel, stdin: bytes | int, stdout: Sink, stderr: Sink, give_up: Callable[[], bool]
     ) -> None:
         """Move bytes until the command ends, its streams are cut off, or `give_up()` is true."""
-        out, errors = _Stream(self._mark, stdout), _Stream(self._mark, stderr)
-        unfinished = {channel.stdout: out, channel.stderr: errors}
-        source = stdin if isinstance(stdin, int) else None
-        pending = memoryview(self._script + (stdin if isinstance(stdin, bytes) else b""))
+        out = _Stream(self._mark, stdout)
+        unfinished = {channel.stdout: out, channel.stderr: _Stream(self._mark, stderr)}
+        feed = _Input(self._script, stdin)
         while unfinished:
             if give_up():
                 return
             # A named pipe forgets what it holds if it is closed before its reader comes.
-            if self.begun and not pending and source is None:
+            if self.begun and feed.is_finished:
                 channel.end_input()
-            readers = [*unfinished, *([source] if source is not None and not pending else [])]
-            writers = [channel.stdin] if pending and channel.stdin is not None else []
-            moved = False
-            for descriptor in (ready := _ready(readers, writers)):
-                if descriptor in writers:
-                    moved = True
-                    try:
-                        pending = pending[os.write(descriptor, pending[: 1 << 20]) :]
-                    except BrokenPipeError:
-                        pending, source = memoryview(b""), None
-                elif descriptor == source:
-                    moved, pending = True, memoryview(os.read(descriptor, 1 << 16))
-                    source = source if pending else None
-                else:
-                    with contextlib.suppress(BlockingIOError):
-                        data = os.read(descriptor, 1 << 20)
-                        moved |= bool(data)
-                        self._take(data, unfinished[descriptor], is_stdout=descriptor == channel.stdout)
-                        if unfinished[descriptor].trailer is not None or (not data and channel.is_drained(descriptor)):
-                            del unfinished[descriptor]
-            if ready and unfinished and not moved:
-                time.sleep(0.01)  # plain files are always ready
-        if not self.begun or out.trailer is None or not out.trailer.rstrip(b"&").isdigit():
-            self.cut_off, self.code = True, KILLED
+            self._move(channel, feed, unfinished)
+        self._conclude(out.trailer or b"")
+
+    def _move(self, channel: Channel, feed: _Input, unfinished: dict[int, _Stream]) -> None:
+        """Wait briefly for descriptors to be ready, and serve each of them once."""
+        readers = list(unfinished)
+        writers = []
+        if feed.pending and channel.stdin is not None:
+            writers.append(channel.stdin)
+        if not feed.pending and feed.source is not None:
+            readers.append(feed.source)
+        ready = _ready(readers, writers)
+        moved = False
+        for descriptor in ready:
+            if descriptor in writers:
+                feed.send(descriptor)
+                moved = True
+            elif descriptor == feed.source:
+                feed.refill(descriptor)
+                moved = True
+            else:
+                moved |= self._receive(channel, descriptor, unfinished)
+        if ready and unfinished and not moved:
+            time.sleep(0.01)  # plain files are always ready
+
+    def _receive(self, channel: Channel, descriptor: int, unfinished: dict[int, _Stream]) -> bool:
+        """True if any bytes came. A stream that has ended leaves `unfinished`."""
+        stream = unfinished[descriptor]
+        data = b""
+        with contextlib.suppress(BlockingIOError):
+            data = os.read(descriptor, 1 << 20)
+            self._take(data, stream, is_stdout=descriptor == channel.stdout)
+            if stream.trailer is not None or (not data and channel.is_drained(descriptor)):
+                del unfinished[descriptor]
+        return bool(data)
+
+    def _conclude(self, trailer: bytes) -> None:
+        """The trailer is the exit code, with "&" if processes remain."""
+        code = trailer.rstrip(b"&")
+        if self.begun and code.isdigit():
+            self.code = int(code)
+            self.left_running = trailer.endswith(b"&")
         else:
-            self.code, self.left_running = int(out.trailer.rstrip(b"&")), out.trailer.endswith(b"&")
+            self.code = KILLED
+            self.cut_off = True
 
     def _take(self, data: bytes, stream: _Stream, *, is_stdout: bool) -> None:
-        if not self.begun and is_stdout and (greeting := re.search(rb"\+(\d+);", data)):
-            self.begun, self.pid, data = True, greeting[1].decode(), data[greeting.end() :]
-        elif not self.begun:
-            self.complaint = (self.complaint + data.partition(self._mark)[0])[-2000:]
+        if not self.begun:
+            greeting = re.search(rb"\+(\d+);", data)
+            if is_stdout and greeting:
+                self.begun = True
+                self.pid = greeting[1].decode()
+                data = data[greeting.end() :]
+            else:
+                self.complaint = (self.complaint + data.partition(self._mark)[0])[-2000:]
         stream.add(data)
 
 

@@ -22,7 +22,8 @@ from waypost._runtimes.folders import FOLDER, beneath, closing, look, make_folde
 from waypost._workspace.restore import PARTIAL
 from waypost._workspace.trees import MAX_DEPTH
 
-DELETED, OPAQUE = ".wh.", ".wh..wh..opq"
+DELETED = ".wh."
+OPAQUE = ".wh..wh..opq"
 _OPAQUE_ATTRIBUTE = "user.overlay.opaque"
 _REPLACED = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EINVAL, errno.ENXIO)
 _CLOCK_GRAIN_NS = 20_000_000
@@ -44,33 +45,38 @@ def _open(at: int, name: str, flags: int) -> int:
         descriptor = os.open(name, flags, dir_fd=at)
     except PermissionError:
         with closing(os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=at)) as handle:
-            mode, path = stat.S_IMODE(os.fstat(handle).st_mode), f"/proc/self/fd/{handle}"
+            mode = stat.S_IMODE(os.fstat(handle).st_mode)
+            path = f"/proc/self/fd/{handle}"
             os.chmod(path, mode | 0o400)
             try:
                 descriptor = os.open(path, flags & ~os.O_NOFOLLOW)
             finally:
                 os.chmod(path, mode)
-    if stat.S_ISDIR(mode := os.fstat(descriptor).st_mode) and not mode & 0o100:
+    mode = os.fstat(descriptor).st_mode
+    if stat.S_ISDIR(mode) and not mode & 0o100:
         os.chmod(descriptor, stat.S_IMODE(mode) | 0o100)
     return descriptor
 
 
 def _write(at: int, name: str, source: IO[bytes], mode: int, mtime: int) -> None:
     """A kill leaves the old file or the new one."""
-    remove(partial := PARTIAL.decode(), at)
+    partial = PARTIAL.decode()
+    remove(partial, at)
     with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=at), "wb") as file:
         shutil.copyfileobj(source, file, 1 << 20)
         file.flush()
         os.chmod(file.fileno(), _file_mode(mode))
         os.utime(file.fileno(), ns=(mtime, mtime))
-    if (old := look(at, name)) and stat.S_ISDIR(old.st_mode):
+    old = look(at, name)
+    if old and stat.S_ISDIR(old.st_mode):
         remove(name, at)
     os.rename(partial, name, src_dir_fd=at, dst_dir_fd=at)
 
 
 def _is_copy(at: int, name: str, source: IO[bytes], status: os.stat_result) -> bool:
     wanted = (stat.S_IFREG | _file_mode(status.st_mode), status.st_size, status.st_mtime_ns)
-    if not ((old := look(at, name)) and (old.st_mode, old.st_size, old.st_mtime_ns) == wanted):
+    old = look(at, name)
+    if not old or (old.st_mode, old.st_size, old.st_mtime_ns) != wanted:
         return False
     with open(os.open(name, os.O_RDONLY | os.O_NOFOLLOW, dir_fd=at), "rb") as copy:
         return all(block == copy.read(1 << 20) for block in iter(lambda: source.read(1 << 20), b""))
@@ -79,6 +85,17 @@ def _is_copy(at: int, name: str, source: IO[bytes], status: os.stat_result) -> b
 def _mark(at: int, name: str) -> None:
     if not look(at, name):
         os.close(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644, dir_fd=at))
+
+
+def _mark_for_overlay(at: int, mark: str) -> str:
+    """Say in overlayfs's way what a plain layer's mark says. Returns the name that stands for it."""
+    if mark == OPAQUE:
+        os.setxattr(at, _OPAQUE_ATTRIBUTE, b"y")
+        return mark
+    name = mark.removeprefix(DELETED)
+    if name not in ("", ".", ".."):
+        os.mknod(name, stat.S_IFCHR, 0, dir_fd=at)
+    return name
 
 
 def _is_opaque(folder: int) -> bool:
@@ -96,7 +113,10 @@ class Mirror:
     def __init__(
         self, *, to_overlay: bool, skip: Collection[str] = (), link: bool = False, known: Stamps | None = None
     ) -> None:
-        self._to_overlay, self._skip, self._link, self._known = to_overlay, skip, link, known or {}
+        self._to_overlay = to_overlay
+        self._skip = skip
+        self._link = link
+        self._known = known or {}
         self.stamps: Stamps = {}
 
     def folder(self, source: int, target: int, path: str = "") -> None:
@@ -123,13 +143,10 @@ class Mirror:
         if name.startswith(DELETED):
             if not self._to_overlay:
                 raise WaypostError(f"{path}/{name} cannot be kept: in a layer, .wh. marks a deletion. Rename it.")
-            if name == OPAQUE:
-                os.setxattr(target, _OPAQUE_ATTRIBUTE, b"y")
-            elif (name := name.removeprefix(DELETED)) not in ("", ".", ".."):
-                os.mknod(name, stat.S_IFCHR, 0, dir_fd=target)
-            return name
+            return _mark_for_overlay(target, name)
         if stat.S_ISCHR(status.st_mode) and not status.st_rdev:
-            _mark(target, name := DELETED + name)
+            name = DELETED + name
+            _mark(target, name)
         elif stat.S_ISDIR(status.st_mode):
             make_folder(target, name)
             with closing(_open(source, name, FOLDER)) as inner, closing(os.open(name, FOLDER, dir_fd=target)) as copy:
@@ -137,7 +154,8 @@ class Mirror:
                     os.chmod(copy, _folder_mode(status.st_mode))
                 self.folder(inner, copy, f"{path}/{name}")
         elif stat.S_ISLNK(status.st_mode):
-            text, old = os.readlink(name, dir_fd=source), look(target, name)
+            text = os.readlink(name, dir_fd=source)
+            old = look(target, name)
             if not (old and stat.S_ISLNK(old.st_mode) and os.readlink(name, dir_fd=target) == text):
                 remove(name, target)
                 os.symlink(text, name, dir_fd=target)
@@ -170,7 +188,8 @@ def deletions(layer: Path) -> list[str]:
         inside = folder.removeprefix(str(layer))
         for name in names:
             if name == OPAQUE:
-                deleted += [inside] if inside else []
+                if inside:
+                    deleted.append(inside)
             elif name.startswith(DELETED) and name.removeprefix(DELETED) not in ("", ".", ".."):
                 deleted.append(f"{inside}/{name.removeprefix(DELETED)}")
     return deleted
@@ -188,8 +207,13 @@ def pack(folder: Path, output: IO[bytes]) -> None:
     import tarfile
 
     def screen(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
-        member.uid, member.gid, member.uname, member.gname = 0, 0, "", ""
-        return None if member.isdev() or posixpath.basename(member.name).startswith(DELETED) else member
+        if member.isdev() or posixpath.basename(member.name).startswith(DELETED):
+            return None
+        member.uid = 0
+        member.gid = 0
+        member.uname = ""
+        member.gname = ""
+        return member
 
     with tarfile.open(fileobj=output, mode="w|", format=tarfile.GNU_FORMAT) as archive:
         for name in sorted(os.listdir(folder)):
@@ -220,7 +244,9 @@ def unpack(source: IO[bytes], folder: Path) -> set[str]:
                         other_parent, other = posixpath.split(posixpath.normpath("/" + member.linkname))
                         with beneath(folder, other_parent) as other_at:
                             os.link(other, name, src_dir_fd=other_at, dst_dir_fd=at, follow_symlinks=False)
-                    elif member.isreg() and (content := archive.extractfile(member)):
+                    elif member.isreg():
+                        content = archive.extractfile(member)
+                        assert content  # a regular file always has one
                         _write(at, name, content, member.mode, int(member.mtime) * 10**9)
     except tarfile.TarError as error:
         raise WaypostError(f"The container's files could not be read: {error}. Try again.") from None

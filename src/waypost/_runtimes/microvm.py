@@ -24,7 +24,9 @@ from waypost._runtimes.guest import Kernel, ram_disk
 from waypost._runtimes.jobs import PRIVATE, RECEIVE, Channel, quote
 from waypost._runtimes.spec import RuntimeUnavailable, Spec
 
-_MEMORY, _LEAST_MEMORY, _DISK = 1 << 30, 128 << 20, 16 << 30
+_MEMORY = 1 << 30
+_LEAST_MEMORY = 128 << 20
+_DISK = 16 << 30
 _PROBE_SECONDS = 5
 _SERVER_CAPABILITIES = "CHOWN DAC_OVERRIDE FOWNER FSETID MKNOD SETFCAP SETGID SETPCAP SETUID SYS_CHROOT"
 _BOX = f"{PRIVATE}/busybox"
@@ -52,7 +54,8 @@ exec /busybox switch_root /new {_BOX} sh -e {PRIVATE}/boot
 
 
 def _find(name: str, package: str, *places: str) -> str:
-    if not (program := shutil.which(name, path=os.pathsep.join([*os.get_exec_path(), *places]))):
+    program = shutil.which(name, path=os.pathsep.join([*os.get_exec_path(), *places]))
+    if not program:
         raise RuntimeUnavailable(f"{name} is not installed. Install it: `apt-get install {package}`.")
     return os.path.realpath(program)
 
@@ -61,8 +64,10 @@ def _machine(qemu: str, kvm: bool, memory: int, kernel: str, initrd: str) -> lis
     # Commands are root in the guest, so its kernel has nothing to hide from them.
     boot = "console=ttyS0 quiet panic=-1 reboot=t pci=off mitigations=off cryptomgr.notests"
     # An emulated guest reads the host's cycle counter, but on a busy host it cannot measure that counter's rate.
-    if not kvm and (rate := re.search(r"bogomips\s*: ([\d.]+)", Path("/proc/cpuinfo").read_text())):
-        boot += f" tsc_early_khz={float(rate[1]) * 500:.0f} tsc=reliable no_timer_check"
+    if not kvm:
+        rate = re.search(r"bogomips\s*: ([\d.]+)", Path("/proc/cpuinfo").read_text())
+        if rate:
+            boot += f" tsc_early_khz={float(rate[1]) * 500:.0f} tsc=reliable no_timer_check"
     return [
         *(qemu, "-M", "microvm,rtc=on,memory-backend=ram", "-nodefaults", "-no-user-config", "-no-reboot"),
         *("-display", "none", "-accel", "kvm" if kvm else "tcg", "-cpu", "host" if kvm else "max"),
@@ -74,7 +79,8 @@ def _machine(qemu: str, kvm: bool, memory: int, kernel: str, initrd: str) -> lis
 
 def _why_not_kvm(qemu: str, kernel: Kernel, cache: Path) -> str:
     """Empty if KVM works. /dev/kvm may open and yet run no guest, as under some hypervisors, so one is booted."""
-    if (choice := os.environ.get("WAYPOST_VM_ACCEL", "auto")) not in ("auto", "emulation"):
+    choice = os.environ.get("WAYPOST_VM_ACCEL", "auto")
+    if choice not in ("auto", "emulation"):
         raise UsageError(f"WAYPOST_VM_ACCEL is {choice!r}. Set it to auto or emulation.")
     if choice == "emulation":
         return "WAYPOST_VM_ACCEL asks for it"
@@ -97,23 +103,25 @@ def _why_not_kvm(qemu: str, kernel: Kernel, cache: Path) -> str:
 def _file_server(program: str, name: str, folder: str, *, cached: bool) -> str:
     """A folder that the host also writes is not cached by name or attribute. Page caching stays, for `mmap`."""
     if "/qemu/" in program:  # QEMU's own server, until version 8
-        options = [
-            "-o",
-            f"source={folder},sandbox=chroot,log_level=err," + ("cache=always" if cached else "cache=auto,timeout=0"),
-        ]
+        caching = "cache=always" if cached else "cache=auto,timeout=0"
+        options = ["-o", f"source={folder},sandbox=chroot,log_level=err,{caching}"]
     else:
         options = ["--shared-dir", folder, "--sandbox", "none", "--cache", "always" if cached else "never"]
-        options += ["--allow-mmap"] * (not cached)
+        if not cached:
+            options.append("--allow-mmap")
     start = shlex.join([program, f"--socket-path=/tmp/{name}", *options])
     wait = f"until [ -S /tmp/{name} ]; do kill -0 $! || exit; sleep 0.01; done"
     return f"({start}; kill -9 -1) &\n{wait}\n"  # without its files, a guest would hang for good
 
 
 class MicroVM(Bubblewrap):
+    enforceable = ("memory", "cpus")  # they are the size of the machine
+    remedy = "Check that bubblewrap works, and that the guest kernel has virtio-mmio and virtiofs."
     _patience = 300  # an emulated guest on a busy host
 
     def launch(self, spec: Spec, *, detached: bool) -> None:
-        memory, cpus = spec.limits.memory or _MEMORY, spec.limits.cpus or 1
+        memory = spec.limits.memory or _MEMORY
+        cpus = spec.limits.cpus or 1
         if spec.limits.pids or spec.user or cpus != int(cpus) or memory < _LEAST_MEMORY:
             raise RuntimeUnavailable(
                 "A microVM takes no pid limit and no `user`, and needs whole CPUs and 128 MB of memory. "
@@ -122,13 +130,15 @@ class MicroVM(Bubblewrap):
         bwrap = find_bwrap()
         if os.uname().machine != "x86_64":
             raise RuntimeUnavailable('The microVM needs an x86-64 host. Use the runtime "gvisor".')
-        qemu, kernel = _find("qemu-system-x86_64", "qemu-system-x86"), Kernel()
+        qemu = _find("qemu-system-x86_64", "qemu-system-x86")
+        kernel = Kernel()
         server = _find("virtiofsd", "virtiofsd", "/usr/libexec", "/usr/lib/qemu", "/usr/lib")
         why_not = _why_not_kvm(qemu, kernel, spec.cache)
         how = f"by emulation, because {why_not}" if why_not else "with KVM"
         self._record.isolation = f"a microVM (QEMU) with its own kernel, {how}"
 
-        (files := self._folder / "vm").mkdir()
+        files = self._folder / "vm"
+        files.mkdir()
         (files / "initrd").write_bytes(ram_disk(kernel, _INIT, {"boot": _boot_script(spec)}))
         machine = [*_machine(qemu, not why_not, memory, "/kernel", "/vm/initrd"), "-smp", str(int(cpus))]
         machine += ["-chardev", "file,id=log,path=/proc/self/fd/2,append=on", "-serial", "chardev:log"]
@@ -147,7 +157,8 @@ class MicroVM(Bubblewrap):
         root, env = self._compose(spec, "/guest", name_server="10.0.2.3")
         options = [*_jail(qemu, server), *root, "--bind", str(files), "/vm", "--ro-bind", str(kernel.image), "/kernel"]
         options += ["--bind", str(self._folder / "jobs"), "/shares/jobs"]
-        options += ["--dev-bind", "/dev/kvm", "/dev/kvm"] * (not why_not)
+        if not why_not:
+            options += ["--dev-bind", "/dev/kvm", "/dev/kvm"]
         for number, bind in enumerate(spec.binds()):
             options += ["--bind" if bind.writable else "--ro-bind", str(bind.source), f"/shares/{number}"]
         script = _file_server(server, "root", "/guest", cached=True)
@@ -198,7 +209,8 @@ def _boot_script(spec: Spec) -> str:
     """Runs under the new root, so that a link on the way to a mount point means what it does to a command."""
     lines = []
     for number, bind in enumerate(spec.binds()):
-        target, parent = shlex.quote(bind.target), shlex.quote(os.path.dirname(bind.target))
+        target = shlex.quote(bind.target)
+        parent = shlex.quote(os.path.dirname(bind.target))
         make = f"mkdir -p {target}" if bind.source.is_dir() else f"mkdir -p {parent}; {_BOX} touch {target}"
         lines += [f"[ -e {target} ] || {{ {_BOX} {make}; }}", f"{_BOX} mount --bind {PRIVATE}/shares/{number} {target}"]
     # The loop restarts when a command has killed every process, and so has cut off every job.
@@ -235,5 +247,6 @@ def _make_disk(path: Path) -> None:
         disk.truncate(_DISK)
     features = ["-O", "^has_journal,^resize_inode,sparse_super2", "-E", "lazy_itable_init=1,nodiscard"]
     command = [_find("mke2fs", "e2fsprogs", "/usr/sbin", "/sbin"), "-qF", "-t", "ext4", *features, str(path)]
-    if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
         raise RuntimeUnavailable(f"Could not make the root disk: {done.stderr.strip()}. Check for free space.")

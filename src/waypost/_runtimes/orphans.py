@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import os
-import time
 
 from waypost._base.errors import WaypostError
+from waypost._base.retry import wait_while_busy
 
 TAG = "WAYPOST_PROCESS_TAG"
 _PATIENCE_SECONDS = 10
+
+
+class _StillRunning(WaypostError):
+    """Processes were found, and have been sent SIGKILL."""
 
 
 def end_tagged(tag: str) -> None:
@@ -21,20 +25,20 @@ def end_tagged(tag: str) -> None:
             return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
         return False
 
-    deadline = time.monotonic() + _PATIENCE_SECONDS
     doomed: list[psutil.Process] = []
-    while True:
+
+    def kill_remaining() -> None:
         for pid in psutil.pids():
             with contextlib.suppress(psutil.Error, OSError):
                 process = psutil.Process(pid)
                 if process.environ().get(TAG, "").startswith(tag) and process not in doomed:
-                    doomed += [*process.children(recursive=True), process]
-        if not (doomed := [process for process in doomed if process.pid != os.getpid() and is_alive(process)]):
-            return
-        if time.monotonic() > deadline:
-            pids = ", ".join(str(process.pid) for process in doomed)
-            raise WaypostError(f"Processes of this run would not end: {pids}. End them, then resume.")
+                    doomed.extend([*process.children(recursive=True), process])
+        doomed[:] = [process for process in doomed if process.pid != os.getpid() and is_alive(process)]
         for process in doomed:
             with contextlib.suppress(psutil.Error):
                 process.kill()
-        time.sleep(0.005)
+        if doomed:
+            pids = ", ".join(str(process.pid) for process in doomed)
+            raise _StillRunning(f"Processes of this run would not end: {pids}. End them, then resume.")
+
+    wait_while_busy(kill_remaining, _PATIENCE_SECONDS, busy=_StillRunning, poll=0.005)

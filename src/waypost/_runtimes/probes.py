@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,23 +9,18 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from waypost._base.errors import UsageError, WaypostError, describe
+from waypost._base.errors import WaypostError, describe
 from waypost._runtimes import sandboxes
-from waypost._runtimes.engines import Engine
 from waypost._runtimes.folders import remove
-from waypost._runtimes.spec import RUNTIMES, Limits, RuntimeName, Spec
+from waypost._runtimes.registry import check_runtime, runtime_class, runtime_names
+from waypost._runtimes.sandbox import Sandbox
+from waypost._runtimes.spec import Limits, RuntimeUnavailable, Spec
 
 _TRIALS = {"memory": Limits(memory=256 << 20), "pids": Limits(pids=256), "cpus": Limits(cpus=1)}
-_ENGINE = "Check that `podman run` or `docker run` works for this user, and that its daemon or machine is started."
-_REMEDIES = {
-    "bubblewrap": "Use Linux 5.11 or later, and allow user namespaces (on Ubuntu, by an AppArmor profile for bwrap).",
-    "microvm": "Check that bubblewrap works, and that the guest kernel has virtio-mmio and virtiofs.",
-    "gvisor": "Check that podman or docker works; docker must also be told of gVisor, by `runsc install`.",
-}
 
 
 class Probe(Struct):
-    runtime: RuntimeName
+    runtime: str
     works: bool
     detail: str
     fix: str = ""
@@ -35,38 +29,50 @@ class Probe(Struct):
 
 def probe_each(runtimes: Sequence[str]) -> Iterator[Probe]:
     """With none named, all."""
-    if unknown := [name for name in runtimes if name not in RUNTIMES]:
-        raise UsageError(f"There is no runtime {unknown[0]!r}. Choose from {', '.join(RUNTIMES)}.")
-    wanted = runtimes or set(RUNTIMES) - {"oci"}  # which is podman or docker
-    return (_probe(name) for name in RUNTIMES if name in wanted)
+    for name in runtimes:
+        check_runtime(name)
+    if runtimes:
+        return (_probe(name) for name in runtime_names() if name in runtimes)
+    return (_probe(name) for name in runtime_names() if not _is_alias(name))
 
 
-def _probe(runtime: RuntimeName) -> Probe:
-    scratch = Path(tempfile.mkdtemp(prefix="waypost-probe-"))
-    spec = Spec(home=scratch, cache=scratch / "cache", runtime=runtime)
+def _is_alias(name: str) -> bool:
     try:
-        if sys.platform != "linux" and runtime not in ("bubblewrap", "microvm"):
-            Engine.choose(runtime).call("info")
-            return Probe(runtime, True, "the engine answers; no container and no limit was tried, for want of an image")
-        found = Probe(runtime, True, _try(spec))
-        if runtime == "microvm":  # they are the size of the machine that has just run
-            found.limits = ["memory", "cpus"]
-        elif runtime != "bubblewrap":
-            for name, limits in _TRIALS.items():
-                try:
-                    _try(replace(spec, limits=limits))
-                    found.limits.append(name)
-                except WaypostError as error:
-                    found.fix = found.fix or describe(error)
-        return found
+        return runtime_class(name).is_alias
+    except RuntimeUnavailable:  # its probe will say so
+        return False
+
+
+def _probe(name: str) -> Probe:
+    scratch = Path(tempfile.mkdtemp(prefix="waypost-probe-"))
+    spec = Spec(home=scratch, cache=scratch / "cache", runtime=name)
+    remedy = Sandbox.remedy
+    try:
+        runtime = runtime_class(name)
+        remedy = runtime.remedy
+        return _try_with_limits(runtime, spec)
     except (WaypostError, OSError) as error:
         cause, _, fix = describe(error).rpartition(". ")
         if not cause or "waypost doctor" in fix:
-            cause, fix = cause or fix, _REMEDIES.get(runtime, _ENGINE)
-        return Probe(runtime, False, cause, fix)
+            return Probe(name, False, cause or fix, remedy)
+        return Probe(name, False, cause, fix)
     finally:
         sandboxes.forget(spec.cache)
         remove(scratch)
+
+
+def _try_with_limits(runtime: type[Sandbox], spec: Spec) -> Probe:
+    if detail := runtime.probe_without_starting():
+        return Probe(spec.runtime, True, detail)
+    found = Probe(spec.runtime, True, _try(spec))
+    for limit in runtime.enforceable:
+        try:
+            if runtime.limits_need_trial:
+                _try(replace(spec, limits=_TRIALS[limit]))
+            found.limits.append(limit)
+        except WaypostError as error:
+            found.fix = found.fix or describe(error)
+    return found
 
 
 def _try(spec: Spec) -> str:

@@ -10,16 +10,19 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, ClassVar, Self
 
 import msgspec
 from msgspec import Struct
 
 from waypost._base.errors import UsageError, WaypostError, warn
 from waypost._runtimes.folders import remove
-from waypost._runtimes.interface import Finished, Output
+from waypost._runtimes.interface import Finished, Output, last_words
 from waypost._runtimes.jobs import END_JOB, KILLED, Channel, SandboxJob, Sink
-from waypost._runtimes.spec import RuntimeName, SandboxGone, Spec, check_env
+from waypost._runtimes.spec import SandboxGone, Spec, check_env
+
+if TYPE_CHECKING:
+    from waypost._runtimes.engines import Engine
 
 RECORD = "sandbox.json"
 PATIENCE_SECONDS = 60
@@ -37,7 +40,7 @@ class Record(Struct, kw_only=True):
     """All that another process needs to use a sandbox or to end it. Written before the sandbox starts."""
 
     version: int = 1
-    runtime: RuntimeName
+    runtime: str
     label: str
     workdir: str
     isolation: str = ""
@@ -48,17 +51,33 @@ class Record(Struct, kw_only=True):
     reclaimed: list[str] = []  # folders whose files are handed back to the user
 
 
-def last_words(output: bytes) -> str:
-    """The end of a program's complaint, for a one-line error."""
-    return " ".join(" ".join(output.decode(errors="replace").strip().splitlines()[-3:]).split())[-400:].rstrip(".")
-
-
 class Sandbox(ABC):
+    """A runtime is a subclass of this one, named in `registry`. It is made anew, from the record, in each process."""
+
+    enforceable: ClassVar[tuple[str, ...]] = ()  # the fields of `Limits` that it can enforce
+    limits_need_trial: ClassVar[bool] = False  # whether it can depends on the machine, so `doctor` tries each
+    is_alias: ClassVar[bool] = False  # it stands for other runtimes, so `doctor` tries it only if asked to
+    remedy: ClassVar[str] = "Check how this runtime is installed."  # what `doctor` advises when it does not start
     _patience = PATIENCE_SECONDS  # for an answer from inside
 
     def __init__(self, folder: Path, record: Record) -> None:
-        self._folder, self._record = folder, record
-        self.id, self.label, self.runtime = folder.name, record.label, record.runtime
+        self._folder = folder
+        self._record = record
+        self.id = folder.name
+        self.label = record.label
+        self.runtime = record.runtime
+
+    @classmethod
+    def engine(cls) -> Engine:
+        """The container engine that fetches images for this runtime."""
+        from waypost._runtimes.engines import Engine
+
+        return Engine.find()
+
+    @classmethod
+    def probe_without_starting(cls) -> str | None:
+        """What `doctor` reports if it can start no sandbox on the host's base here, though others may work."""
+        return None
 
     @abstractmethod
     def launch(self, spec: Spec, *, detached: bool) -> None:
@@ -88,7 +107,8 @@ class Sandbox(ABC):
 
     def save(self) -> None:
         """By `json`, which unlike msgspec can write a path that is not UTF-8."""
-        (draft := self._folder / f"{RECORD}.new").write_text(json.dumps(msgspec.structs.asdict(self._record)))
+        draft = self._folder / f"{RECORD}.new"
+        draft.write_text(json.dumps(msgspec.structs.asdict(self._record)))
         os.replace(draft, self._folder / RECORD)
 
     def _gone(self) -> SandboxGone:
@@ -114,7 +134,8 @@ class Sandbox(ABC):
             raise UsageError("There is no command to run. Give one, such as `sh -c 'ls'`.")
         check_env(env or {})
         job = SandboxJob(argv, posixpath.join(self._record.workdir, cwd or "."), env or {}, merge)
-        out, errors = Output(), Output()
+        out = Output()
+        errors = Output()
         try:
             self._attend(job, stdin, stdout or out.add, stderr or errors.add, give_up or (lambda: False))
         finally:
@@ -145,7 +166,8 @@ class Sandbox(ABC):
             raise WaypostError(f"The sandbox {self.id} took no command: {last_words(job.complaint)}. Restart it.")
 
     def _end_job(self, job: SandboxJob) -> None:
-        killer, ignored = SandboxJob(["/bin/sh", "-c", END_JOB + "true", job.id, job.pid], "/", {}, True), Output().add
+        killer = SandboxJob(["/bin/sh", "-c", END_JOB + "true", job.id, job.pid], "/", {}, merge=True)
+        ignored = Output().add
         deadline = time.monotonic() + self._patience
         with contextlib.suppress(WaypostError):
             self._attend(killer, b"", ignored, ignored, lambda: time.monotonic() > deadline)
@@ -155,7 +177,8 @@ class Sandbox(ABC):
 
     def must(self, argv: Sequence[str], doing: str, *, stdin: bytes | int = b"", stdout: Sink | None = None) -> None:
         """Run one of our own commands."""
-        if (result := self.exec(argv, cwd="/", stdin=stdin, stdout=stdout)).code != 0:
+        result = self.exec(argv, cwd="/", stdin=stdin, stdout=stdout)
+        if result.code != 0:
             said = last_words(result.stderr) or f"exit code {result.code}"
             raise WaypostError(f"Could not {doing} in the sandbox: {said}. Check the base and its limits.")
 
@@ -184,7 +207,8 @@ class Sandbox(ABC):
 
     def start(self, command: str, *, seconds: float) -> Finished:
         """As `Runtime.start`."""
-        job, output = SandboxJob(["/bin/sh", "-c", _SHELL, command], self._record.workdir, {}, True), Output()
+        job = SandboxJob(["/bin/sh", "-c", _SHELL, command], self._record.workdir, {}, merge=True)
+        output = Output()
         until = time.monotonic() + seconds
         self._attend(job, b"", output.add, output.add, lambda: time.monotonic() > until)
         return Finished(job.code, output.value(), job.left_running)

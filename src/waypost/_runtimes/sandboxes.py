@@ -7,6 +7,7 @@ import json
 import os
 import re
 import secrets
+from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -14,35 +15,23 @@ from msgspec.structs import replace
 from waypost._base.errors import WaypostError
 from waypost._runtimes import host_base
 from waypost._runtimes.folders import once, remove
+from waypost._runtimes.registry import runtime_class
 from waypost._runtimes.sandbox import RECORD, Record, Sandbox
-from waypost._runtimes.spec import Base, Limits, Mount, RuntimeName, Spec
+from waypost._runtimes.spec import DEFAULT_RUNTIME, Base, Limits, Mount, Spec
 
 _ID = re.compile(r"[0-9a-f]{16}")
 _OUT = "/.waypost-out"
 
 
-def _sandbox(folder: Path, record: Record) -> Sandbox:
-    if record.runtime == "bubblewrap":
-        from waypost._runtimes.bubblewrap import Bubblewrap
-
-        return Bubblewrap(folder, record)
-    if record.runtime == "microvm":
-        from waypost._runtimes.microvm import MicroVM
-
-        return MicroVM(folder, record)
-    from waypost._runtimes.container import Container
-
-    return Container(folder, record)
-
-
 def start(spec: Spec, *, detached: bool = False) -> Sandbox:
     """A detached sandbox runs until it is stopped. Any other also dies with this process."""
+    runtime = runtime_class(spec.runtime)
     spec.check()
     if spec.base.kind == "host":
         host_base.check_hidden(spec.home)
     for path, folder in spec.persist.items():
         if path != "/":
-            once(folder, lambda draft: _copy_out(spec, path, draft))  # noqa: B023
+            once(folder, partial(_copy_out, spec, path))
     kept = spec.persist.get("/")
     record = Record(
         runtime=spec.runtime,
@@ -53,7 +42,7 @@ def start(spec: Spec, *, detached: bool = False) -> Sandbox:
     )
     folder = spec.home.absolute() / secrets.token_hex(8)
     folder.mkdir(0o700, parents=True)
-    sandbox = _sandbox(folder, record)
+    sandbox = runtime(folder, record)
     try:
         sandbox.save()
         sandbox.launch(spec, detached=detached)
@@ -74,12 +63,15 @@ def _read(home: Path, id: str) -> Sandbox | None:
     if record["version"] != 1:
         raise WaypostError(f"The sandbox {id} was started by a newer waypost. Upgrade this one.")
     known = {name: record[name] for name in Record.__struct_fields__ if name in record}  # it may outlive an upgrade
-    return _sandbox(home.absolute() / id, Record(**known))
+    runtime = runtime_class(record["runtime"])
+    return runtime(home.absolute() / id, Record(**known))
 
 
 def recorded(home: Path, label: str | None = None) -> list[Sandbox]:
     """Living or not."""
-    found = (_read(home, id) for id in (sorted(os.listdir(home)) if home.is_dir() else []))
+    if not home.is_dir():
+        return []
+    found = (_read(home, id) for id in sorted(os.listdir(home)))
     return [sandbox for sandbox in found if sandbox and label in (None, sandbox.label)]
 
 
@@ -107,12 +99,10 @@ def _copy_out(spec: Spec, path: str, folder: Path) -> None:
         sandbox.must(["/bin/sh", "-c", script + f'cp -RPp "$0/." {_OUT}', path], f"copy the folder {path}")
 
 
-def fingerprint(base: Base, runtime: RuntimeName = "bubblewrap") -> str:
+def fingerprint(base: Base, runtime: str = DEFAULT_RUNTIME) -> str:
     """Of the host's system folders; or an image's id, for which the image is pulled if it is absent."""
     if base.kind == "image":
-        from waypost._runtimes.engines import Engine
-
-        return Engine.choose(runtime).image_id(base.source)
+        return runtime_class(runtime).engine().image_id(base.source)
     return host_base.fingerprint()
 
 

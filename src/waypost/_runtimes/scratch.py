@@ -17,17 +17,20 @@ from waypost._runtimes.folders import locked, remove
 def scratch_in(store: Path) -> Iterator[Path]:
     """A folder for the length of a block. It is locked meanwhile, which tells it from one of a killed process."""
     clear_scratch(store)
-    (parent := store / "scratch").mkdir(0o700, exist_ok=True)
+    parent = store / "scratch"
+    parent.mkdir(0o700, exist_ok=True)
     with contextlib.ExitStack() as held:
         with locked(parent):
-            held.enter_context(locked(folder := Path(tempfile.mkdtemp(dir=parent))))
+            folder = Path(tempfile.mkdtemp(dir=parent))
+            held.enter_context(locked(folder))
         held.callback(_clear, folder)
         yield folder
 
 
 def clear_scratch(store: Path) -> None:
     """Remove the folders, and end the sandboxes, that killed builds and verifiers have left."""
-    if (parent := store / "scratch").is_dir():
+    parent = store / "scratch"
+    if parent.is_dir():
         with locked(parent):
             for folder in list(parent.iterdir()):
                 with contextlib.suppress(OSError, WaypostError), locked(folder, fcntl.LOCK_NB):

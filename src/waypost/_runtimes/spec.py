@@ -5,14 +5,13 @@ from __future__ import annotations
 import os
 import re
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Literal
 
 from msgspec import Struct
 
 from waypost._base.errors import UsageError, WaypostError
 
-RuntimeName = Literal["bubblewrap", "oci", "podman", "docker", "gvisor", "microvm"]
-RUNTIMES: tuple[RuntimeName, ...] = get_args(RuntimeName)
+DEFAULT_RUNTIME = "bubblewrap"
 HOME = "/root"
 DEFAULT_ENV = {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "HOME": HOME, "LANG": "C.UTF-8"}
 VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
@@ -49,7 +48,7 @@ class Spec(Struct, frozen=True, kw_only=True):
     home: Path  # each sandbox keeps its state in a folder under this one until it stops
     cache: Path  # for what is derived from `base` and `layer`: one folder for each such pair
     label: str = ""
-    runtime: RuntimeName = "bubblewrap"
+    runtime: str = DEFAULT_RUNTIME
     base: Base = Base()
     layer: Path | None = None  # never written
     workspace: Path | None = None
@@ -66,14 +65,21 @@ class Spec(Struct, frozen=True, kw_only=True):
     def binds(self) -> list[Mount]:
         """Every folder from outside, each after those that hold it."""
         binds = [Mount(folder, path, True) for path, folder in self.persist.items() if path != "/"]
-        binds += [Mount(self.workspace, self.workdir, True)] if self.workspace else []
+        if self.workspace:
+            binds.append(Mount(self.workspace, self.workdir, True))
         absolute = (Mount(bind.source.absolute(), bind.target, bind.writable) for bind in (*binds, *self.mounts))
         return sorted(absolute, key=lambda bind: bind.target.count("/"))
 
     def check(self) -> None:
-        if self.runtime not in RUNTIMES:
-            raise UsageError(f"There is no runtime {self.runtime!r}. Choose from {', '.join(RUNTIMES)}.")
         check_env(self.env)
+        self._check_targets()
+        self._check_sources()
+        for name in Limits.__struct_fields__:
+            value = getattr(self.limits, name)
+            if value is not None and not 0 < value < 1 << 62:
+                raise UsageError(f"The {name} limit is {value}. Give a positive number, or none.")
+
+    def _check_targets(self) -> None:
         targets = [bind.target for bind in self.binds()]
         for target in targets:
             if not re.fullmatch(r"(/[^/\0\n]+)+", target) or os.path.normpath(target) != target:
@@ -82,13 +88,15 @@ class Spec(Struct, frozen=True, kw_only=True):
                 raise UsageError(f"Cannot mount at {target}, which belongs to the kernel. Choose another path.")
             if targets.count(target) > 1:
                 raise UsageError(f"Two folders would be mounted at {target}. Keep one.")
-        needed = [mount.source for mount in self.mounts] + [path for path in (self.workspace, self.layer) if path]
-        for path in needed + ([Path(self.base.source)] if self.base.kind == "rootfs" else []):
+
+    def _check_sources(self) -> None:
+        needed = [mount.source for mount in self.mounts]
+        needed += [path for path in (self.workspace, self.layer) if path]
+        if self.base.kind == "rootfs":
+            needed.append(Path(self.base.source))
+        for path in needed:
             if not path.exists():
                 raise UsageError(f"The sandbox needs {path}, which does not exist. Create it, or correct the path.")
-        for name in Limits.__struct_fields__:
-            if (value := getattr(self.limits, name)) is not None and not 0 < value < 1 << 62:
-                raise UsageError(f"The {name} limit is {value}. Give a positive number, or none.")
 
 
 def check_env(env: dict[str, str]) -> None:
