@@ -8,7 +8,8 @@ import msgspec
 from msgspec import Struct, msgpack
 
 T = TypeVar("T")
-_ODD_TEXT, _BIG_INTEGER = 1, 2
+_ODD_TEXT = 1
+_BIG_INTEGER = 2
 _encode = msgpack.Encoder().encode
 
 

@@ -92,7 +92,8 @@ def own_output_files() -> set[bytes]:
 
 def folder_identity(path: str | os.PathLike[str]) -> tuple[int, int]:
     """Its inode and, where the file system tells, the inode's generation: ext4 reuses an inode at once."""
-    descriptor, generation = os.open(path, os.O_RDONLY | os.O_DIRECTORY), 0
+    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    generation = 0
     try:
         if sys.platform == "linux":
             with contextlib.suppress(OSError):

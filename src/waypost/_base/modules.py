@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import codecs
 import sys
 import traceback
 import types
 from pathlib import Path
 
 from waypost._base.errors import UsageError, describe
-from waypost._base.text import decode_typed
+from waypost._base.text import decode_typed, utf16_of
 
 
 def load_module(file: str, what: str = "tools file") -> types.ModuleType:
@@ -20,11 +19,13 @@ def load_module(file: str, what: str = "tools file") -> types.ModuleType:
     except OSError as error:
         raise UsageError(f"Cannot read the {what} {file}: {error.strerror}. Check the path.") from None
     name = f"waypost_user_{len(sys.modules)}_{path.stem}"
-    module = sys.modules[name] = types.ModuleType(name)
+    module = types.ModuleType(name)
+    sys.modules[name] = module
     module.__file__ = str(path)
     sys.path.insert(0, str(path.parent))
     try:
-        source = decode_typed(data) if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else data
+        # Python reads every other encoding itself, by the file's `coding` line.
+        source = decode_typed(data) if utf16_of(data) else data
         exec(compile(source, path, "exec", dont_inherit=True), module.__dict__)
     except (Exception, SystemExit) as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import io
 import json
 import os
@@ -11,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from waypost._base.errors import UsageError, warn
-from waypost._base.text import name_some, read_typed
+from waypost._base.text import name_some, read_typed, utf16_of
 
 PROVIDER_KEYS = (
     "ANTHROPIC_API_KEY",
@@ -52,14 +51,16 @@ def registered(source: SecretSource | None) -> dict[str, str]:
     if not isinstance(source, str | os.PathLike):
         raise UsageError("secrets must be a mapping of names to values, or the path of a .env file.")
     values = read_env_file(source)
-    if short := [name for name, value in values.items() if len(value) < SHORTEST]:
+    short = [name for name, value in values.items() if len(value) < SHORTEST]
+    if short:
         warn(f"Not treated as secrets, being under {SHORTEST} characters: {name_some(short)} in {source}.")
     return {name: value for name, value in values.items() if name not in short}
 
 
 def as_in(content: bytes, texts: Sequence[bytes]) -> Sequence[bytes]:
     """The forms that `texts` can have in content that starts so: in UTF-16 too, after its byte order mark."""
-    if not (encoding := {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}.get(content[:2])):
+    encoding = utf16_of(content)
+    if not encoding:
         return texts
     return [*texts, *(os.fsdecode(text).encode(encoding, "surrogatepass") for text in texts)]
 
@@ -90,9 +91,7 @@ class Secrets:
                 value = value.replace(form, placeholder)
         elif isinstance(value, bytes):
             placeholders = [placeholder.encode() for _, placeholder in self._forms]
-            for needle, placeholder in zip(
-                *(as_in(value, texts) for texts in (self.needles, placeholders)), strict=True
-            ):
+            for needle, placeholder in zip(as_in(value, self.needles), as_in(value, placeholders), strict=True):
                 value = value.replace(needle, placeholder)
         elif isinstance(value, dict):
             return {self.hide(key): self.hide(item) for key, item in value.items()}
@@ -110,10 +109,12 @@ class Secrets:
     def locate(self, value: Any) -> list[Any] | None:
         """The path to the first secret in plain data."""
         if isinstance(value, dict | list):
-            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            places = value.items() if isinstance(value, dict) else enumerate(value)
+            for key, item in places:
                 if self.hide(key) != key:
                     return [self.hide(key)]
-                if (path := self.locate(item)) is not None:
+                path = self.locate(item)
+                if path is not None:
                     return [key, *path]
         elif isinstance(value, str | bytes) and self.hide(value) != value:
             return []

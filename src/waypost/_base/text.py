@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import codecs
 import os
 import re
 from collections.abc import Sequence
+from functools import cache
 
 from waypost._base.errors import UsageError
 
@@ -28,7 +28,9 @@ def printable(text: str) -> str:
 def clip(text: str, limit: int) -> str:
     """The start of `text`, on one line."""
     line = " ".join(text[: limit * 4].split())
-    return line if len(line) <= limit and len(text) <= limit * 4 else line[: limit - 1] + "…"
+    if len(line) <= limit and len(text) <= limit * 4:
+        return line
+    return line[: limit - 1] + "…"
 
 
 def name_some(names: Sequence[str], limit: int = 10) -> str:
@@ -37,10 +39,34 @@ def name_some(names: Sequence[str], limit: int = 10) -> str:
     return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"
 
 
-def decode_typed(data: bytes) -> str:
-    """Text as any editor saves it: UTF-8 or UTF-16, with or without a BOM, and any line ending."""
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if utf16 else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+def _decode(data: bytes, assumed: str, errors: str) -> tuple[str, str]:
+    """The text, and the name of its encoding. This is the one place that tells which encoding a file has."""
+    import webencodings
+
+    text, encoding = webencodings.decode(data, assumed, errors)
+    return text, encoding.name
+
+
+def decode_typed(data: bytes, *, assumed: str = "utf-8", errors: str = "strict") -> str:
+    """Text as any editor saves it: UTF-8 or UTF-16 if a BOM says so, else as `assumed`; with any line ending."""
+    text, _ = _decode(data, assumed, errors)
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def text_before(error: UnicodeDecodeError) -> str:
+    """What `decode_typed` had read when it failed."""
+    return decode_typed(bytes(error.object[: error.start]).decode(error.encoding).encode())
+
+
+def utf16_of(data: bytes) -> str | None:
+    """The name of the kind of UTF-16 that `data` is in, if it starts with that BOM."""
+    return _utf16_of_start(data[:2])
+
+
+@cache  # a snapshot asks for every file
+def _utf16_of_start(start: bytes) -> str | None:
+    _, encoding = _decode(start, "utf-8", "ignore")
+    return None if encoding == "utf-8" else encoding
 
 
 def read_typed(path: str | os.PathLike[str], what: str, limit: int = MAX_TEXT_FILE) -> str:
@@ -54,5 +80,5 @@ def read_typed(path: str | os.PathLike[str], what: str, limit: int = MAX_TEXT_FI
     except OSError as error:
         raise UsageError(f"Cannot read the {what} {path}: {error.strerror}. Check the path.") from None
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = text_before(error).count("\n") + 1
         raise UsageError(f"The {what} {path} is not UTF-8 at line {line}. Save it as UTF-8.") from None

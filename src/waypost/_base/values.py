@@ -26,15 +26,18 @@ class _Refused(Exception):
 
 def spell(root: str, path: Iterable[Any]) -> str:
     steps = [f"[{step!r:.60}]" for step in path]
-    return root + "".join(steps if len(steps) <= 12 else [*steps[:10], "…"])
+    if len(steps) > 12:
+        steps = [*steps[:10], "…"]
+    return root + "".join(steps)
 
 
 def freeze(value: Any, root: str, path: Iterable[Any] = ()) -> Any:
     """A deep copy of `value`, or an error that names the part that would not come back as it is."""
+    steps = list(path)
     try:
-        return _copy(value, len(path := [*path]))
+        return _copy(value, len(steps))
     except _Refused as refusal:
-        where = spell(root, [*path, *reversed(refusal.inside_out)])
+        where = spell(root, [*steps, *reversed(refusal.inside_out)])
         raise UsageError(f"Cannot store {where}: {refusal.problem}.") from None
 
 
@@ -98,10 +101,14 @@ def _compare(old: Any, new: Any, root: str, path: list[Any], edits: list[Edit]) 
 
 
 def _shared_length(old: Any, new: Any) -> int:
-    low, high = 0, min(len(old), len(new))
+    low = 0
+    high = min(len(old), len(new))
     while low < high:
         middle = (low + high + 1) // 2
-        low, high = (middle, high) if old[low:middle] == new[low:middle] else (low, middle - 1)
+        if old[low:middle] == new[low:middle]:
+            low = middle
+        else:
+            high = middle - 1
     return low
 
 
@@ -153,7 +160,8 @@ def _compare_lists(old: Any, new: Any, root: str, path: list[Any], edits: list[E
 def patch(value: dict[Any, Any], edits: Iterable[Edit]) -> None:
     """Apply `edits` in place."""
     for verb, path, new in edits:
-        holder, last = value, path[-1]
+        holder = value
+        last = path[-1]
         if len(path) > 1:
             for step in path[:-1]:
                 holder = holder[step]

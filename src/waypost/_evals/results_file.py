@@ -12,11 +12,12 @@ from typing import Any
 
 from waypost._base import faults
 from waypost._base.errors import RunBusy, UsageError
+from waypost._base.text import decode_typed
 
 FORMAT = 1
 Key = tuple[str, int]  # task and attempt
 _BRIEF = ("task", "attempt", "run", "status", "reward", "reason", "retries", "input_tokens", "output_tokens", "seconds")
-_START = b'{"format":'
+_START = '{"format":'
 
 
 class ResultsFile:
@@ -32,13 +33,14 @@ class ResultsFile:
         with open(self.path, "rb") as file:
             start = 0
             for number, line in enumerate(file, 1):
-                text = line.removeprefix(b"\xef\xbb\xbf").strip()
                 try:
+                    text = decode_typed(line).strip()
                     row = json.loads(text) if text else {}
                     if text and not (row["format"] == FORMAT and row.keys() >= {"evaluation", *_BRIEF}):
                         raise ValueError
                 except (ValueError, LookupError, TypeError):
-                    if not line.endswith(b"\n") and _START.startswith(text.rstrip(b"\0")[: len(_START)]):
+                    torn = decode_typed(line, errors="replace").strip().rstrip("\0")
+                    if not line.endswith(b"\n") and _START.startswith(torn[: len(_START)]):
                         return
                     raise UsageError(
                         f"Line {number} of {self.path} is not a result that this waypost wrote. Name another --out."
@@ -89,7 +91,7 @@ class ResultsFile:
             os.fchmod(new.fileno(), self.path.stat().st_mode & 0o777)
             for key in keys:
                 old.seek(found[key][0])
-                new.write(old.readline().removeprefix(b"\xef\xbb\xbf").strip() + b"\n")
+                new.write(decode_typed(old.readline()).strip().encode() + b"\n")
             new.flush()
             os.fsync(new.fileno())
             fcntl.flock(new, fcntl.LOCK_EX)

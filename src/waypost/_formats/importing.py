@@ -11,7 +11,7 @@ from typing import Any
 
 from waypost._base.errors import UsageError, warn
 from waypost._base.secrets import Secrets
-from waypost._base.text import decode_typed
+from waypost._base.text import decode_typed, text_before
 from waypost._base.values import freeze
 from waypost._dialects import join_results, result_message, text_of
 from waypost._dialects.reading import refusal_in
@@ -38,16 +38,16 @@ def _read_text(path: Path) -> str:
                 raise UsageError(f"The transcript {path} is over the limit of {MAX_BYTES >> 20} MB. Split it.")
     except OSError as error:
         raise UsageError(f"Cannot read the transcript {path}: {error.strerror}. Check the path.") from None
+    # JSON starts with an ASCII character, so it may be UTF-16 without a BOM to say so.
+    assumed = {"utf-16-le": "utf-16le", "utf-16-be": "utf-16be"}.get(json.detect_encoding(data), "utf-8")
     try:
-        encoding = json.detect_encoding(data)
-        if encoding in ("utf-16-le", "utf-16-be"):  # with no BOM
-            data = "\ufeff".encode(encoding) + data
-        return decode_typed(data)
+        return decode_typed(data, assumed=assumed)
     except UnicodeDecodeError as error:
-        before = bytes(error.object[: error.start])
+        before = text_before(error)
         if error.reason in ("unexpected end of data", "truncated data"):  # torn inside a character
-            return decode_typed(before)
-        raise Malformed(f"line {before.count(10) + 1} is neither UTF-8 nor UTF-16") from None
+            return before
+        line = before.count("\n") + 1
+        raise Malformed(f"line {line} is neither UTF-8 nor UTF-16") from None
 
 
 def _parse(text: str, remarks: list[str]) -> list[tuple[str, Any]]:
