@@ -69,7 +69,9 @@ class _Screened:
     """A file's first `size` bytes. A block that completes a secret is never handed on."""
 
     def __init__(self, descriptor: int, size: int, needles: Sequence[bytes]) -> None:
-        self._descriptor, self._size, self._needles = descriptor, size, needles
+        self._descriptor = descriptor
+        self._size = size
+        self._needles = needles
         self._overlap = 2 * max(map(len, needles), default=0)
         self.position = 0
 
@@ -90,10 +92,12 @@ def read_files(root: bytes, paths: Sequence[bytes], batch: Batch, needles: Seque
     """Small files go to the batch together, which costs one look-up in the index."""
     opened = [_read_file(root, path, batch, needles) for path in paths]
     refs = iter(batch.put_all([data for _, _, data in opened if data is not None]))
-    return [
-        (TreeEntry(entry.name, FILE, entry.mode, entry.size, next(refs)) if entry and data is not None else entry, mark)
-        for entry, mark, data in opened
-    ]
+    found: list[Read] = []
+    for entry, mark, data in opened:
+        if entry and data is not None:
+            entry = TreeEntry(entry.name, FILE, entry.mode, entry.size, next(refs))
+        found.append((entry, mark))
+    return found
 
 
 def _read_file(
@@ -110,19 +114,25 @@ def _read_file(
             return TreeEntry(name, LEFT_OUT, ref=b"unreadable: replaced while it was read"), None, None
         # A file that never holds still is stored as last read, and read again next time.
         for _ in range(_ATTEMPTS):
-            before, now, data, ref = after, time.time_ns(), None, b""
+            before = after
+            now = time.time_ns()
+            data = None
+            ref = b""
             source = _Screened(descriptor, before.st_size, needles)
             if before.st_size <= WHOLE:
                 data = source.read(WHOLE)
             else:
                 ref = batch.put_stream(source)
             after = os.fstat(descriptor)
-            if steady := stamp(after) == stamp(before):
+            steady = stamp(after) == stamp(before)
+            if steady:
                 break
         entry = TreeEntry(name, FILE, stat.S_IMODE(after.st_mode), source.position, ref)
-        return entry, stamp(after) if steady and _is_settled(after, now) else None, data
+        mark = stamp(after) if steady and _is_settled(after, now) else None
+        return entry, mark, data
     except _HoldsSecret:
-        return TreeEntry(name, LEFT_OUT, ref=SECRET), stamp(before) if _is_settled(before, now) else None, None
+        mark = stamp(before) if _is_settled(before, now) else None
+        return TreeEntry(name, LEFT_OUT, ref=SECRET), mark, None
     except OSError as error:
         return unreadable(name, error), None, None
     finally:

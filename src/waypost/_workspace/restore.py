@@ -59,12 +59,16 @@ def restore(root: Path, blobs: Batch, present: bytes, target: bytes, donor: Path
 
 @contextlib.contextmanager
 def _writable(descriptor: int, final_mode: int | None) -> Iterator[None]:
-    mode = was = stat.S_IMODE(os.fstat(descriptor).st_mode)
+    original_mode = stat.S_IMODE(os.fstat(descriptor).st_mode)
+    mode = original_mode
     if not os.access(".", os.W_OK | os.X_OK, dir_fd=descriptor):
-        os.fchmod(descriptor, mode := was | stat.S_IRWXU)
+        mode |= stat.S_IRWXU
+        os.fchmod(descriptor, mode)
     yield
-    if mode != (wanted := was if final_mode is None else final_mode):
-        os.fchmod(descriptor, wanted)
+    if final_mode is None:
+        final_mode = original_mode
+    if mode != final_mode:
+        os.fchmod(descriptor, final_mode)
 
 
 class _Restore:
@@ -114,7 +118,8 @@ class _Restore:
         else:
             if entry.kind == FIFO:
                 os.mkfifo(PARTIAL, 0o600, dir_fd=at)
-            flags = os.O_RDWR | os.O_NOFOLLOW | (os.O_CREAT | os.O_EXCL if entry.kind == FILE else os.O_NONBLOCK)
+            flags = os.O_RDWR | os.O_NOFOLLOW
+            flags |= os.O_CREAT | os.O_EXCL if entry.kind == FILE else os.O_NONBLOCK
             with open(os.open(PARTIAL, flags, 0o600, dir_fd=at), "wb") as file:
                 if entry.kind == FILE and not self._clone(prefix, entry, file.fileno()):
                     file.writelines(self._blobs.stream(entry.ref))
@@ -131,7 +136,8 @@ class _Restore:
             return False
         try:
             path = self._donor + prefix + entry.name
-            if not stat.S_ISREG((status := os.lstat(path)).st_mode) or status.st_size != entry.size:
+            status = os.lstat(path)
+            if not stat.S_ISREG(status.st_mode) or status.st_size != entry.size:
                 return False
             with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb", buffering=0) as source:
                 fcntl.ioctl(descriptor, _FICLONE, source.fileno())

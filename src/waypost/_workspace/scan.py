@@ -13,8 +13,10 @@ from waypost._workspace.files import Stamp, list_folder, read_files, stamp, unre
 from waypost._workspace.trees import FIFO, FOLDER, LEFT_OUT, LINK, MAX_DEPTH, TreeEntry, encode_listing
 from waypost._workspace.watch import Watcher
 
-IGNORED, SPECIAL = b"ignored", b"a socket or device"
-_GROUP_FILES, _GROUP_BYTES = 128, 2 << 20
+IGNORED = b"ignored"
+SPECIAL = b"a socket or device"
+_GROUP_FILES = 128
+_GROUP_BYTES = 2 << 20
 
 Hints = dict[bytes, "Hints"]  # the names to look at in a folder, and under each
 
@@ -39,8 +41,12 @@ class Scan:
         watcher: Watcher | None,
         distrusted: set[bytes],
     ) -> None:
-        self._root, self._batch, self._needles = os.path.join(os.path.realpath(root), b""), batch, needles
-        self._why_left_out, self._watcher, self._distrusted = why_left_out, watcher, distrusted
+        self._root = os.path.join(os.path.realpath(root), b"")
+        self._batch = batch
+        self._needles = needles
+        self._why_left_out = why_left_out
+        self._watcher = watcher
+        self._distrusted = distrusted
         self._unread: list[tuple[Node, bytes, int]] = []
         self._touched: list[tuple[Node, Node | None, bytes, int]] = []
         self.seen = 0
@@ -101,20 +107,21 @@ class Scan:
             return self._look_at_folder(node, prefix, name, status, hints)
         if stat.S_ISLNK(mode):
             return self._set(node, prefix, name, TreeEntry(name, LINK, ref=os.readlink(self._root + path)))
-        entry = (
-            TreeEntry(name, FIFO, stat.S_IMODE(mode)) if stat.S_ISFIFO(mode) else TreeEntry(name, LEFT_OUT, ref=SPECIAL)
-        )
-        return self._set(node, prefix, name, entry)
+        if stat.S_ISFIFO(mode):
+            return self._set(node, prefix, name, TreeEntry(name, FIFO, stat.S_IMODE(mode)))
+        return self._set(node, prefix, name, TreeEntry(name, LEFT_OUT, ref=SPECIAL))
 
     def _look_at_folder(
         self, node: Node, prefix: bytes, name: bytes, status: os.stat_result, hints: Hints | None
     ) -> bool:
         if prefix.count(b"/") >= MAX_DEPTH:
             return self._set(node, prefix, name, TreeEntry(name, LEFT_OUT, ref=b"nested over %d deep" % MAX_DEPTH))
-        child, mode = node.folders.get(name), stat.S_IMODE(status.st_mode)
+        child = node.folders.get(name)
+        mode = stat.S_IMODE(status.st_mode)
         if child is None or child.inode != status.st_ino:
             self._set(node, prefix, name, None)
-            child = node.folders[name] = Node(status.st_ino)
+            child = Node(status.st_ino)
+            node.folders[name] = child
             hints = None
         # An event on the folder itself, with none below, has empty hints: it may be new, or newly readable.
         if self._look_in(child, prefix + name + b"/", hints or None) or node.entries[name].mode != mode:
@@ -142,7 +149,8 @@ class Scan:
             size += length
             if len(group) >= _GROUP_FILES or size >= _GROUP_BYTES:
                 yield group
-                group, size = [], 0
+                group = []
+                size = 0
         if group:
             yield group
 
@@ -161,7 +169,10 @@ class Scan:
         heavy: list[list[tuple[Node, bytes]]] = []
         light: list[list[tuple[Node, bytes]]] = []
         for group in self._groups():
-            (heavy if len(group) < _GROUP_FILES // 2 else light).append(group)
+            if len(group) < _GROUP_FILES // 2:
+                heavy.append(group)
+            else:
+                light.append(group)
         if len(heavy) < 2:
             for group in heavy + light:
                 read(group)

@@ -16,7 +16,11 @@ from msgspec.structs import replace
 from waypost._base.errors import StoreDamaged
 from waypost._storage.blobs import HASH_BYTES, Batch, BlobReader
 
-FILE, FOLDER, LINK, FIFO, LEFT_OUT = "fdlpx"
+FILE = "f"
+FOLDER = "d"
+LINK = "l"
+FIFO = "p"
+LEFT_OUT = "x"
 MAX_DEPTH = 200
 
 
@@ -42,7 +46,8 @@ _decode = msgpack.Decoder(list[TreeEntry]).decode
 # An owner compares the same few folders several times in one commit or restore. Other readers, `verify` among
 # them, always go to the store.
 _recent: WeakKeyDictionary[Batch, dict[bytes, list[TreeEntry]]] = WeakKeyDictionary()
-_MOST_RECENT, _MOST_RECENT_ENTRIES = 128, 10_000
+_MOST_RECENT = 128
+_MOST_RECENT_ENTRIES = 10_000
 encode_listing = msgpack.Encoder().encode
 EMPTY = blake3(encode_listing([])).digest() + b"\0"
 
@@ -54,7 +59,8 @@ def entries_of(blobs: BlobReader, ref: bytes) -> list[TreeEntry]:
     if not isinstance(blobs, Batch):
         return _read_listing(blobs, ref)
     recent = _recent.setdefault(blobs, {})
-    if (entries := recent.get(ref)) is None:
+    entries = recent.get(ref)
+    if entries is None:
         entries = _read_listing(blobs, ref)
         if len(recent) >= _MOST_RECENT or sum(map(len, recent.values())) > _MOST_RECENT_ENTRIES:
             recent.clear()
@@ -90,9 +96,11 @@ def pairs(blobs: BlobReader, old: bytes, new: bytes) -> Iterator[tuple[bytes, Tr
     if old == new:
         return
     unlike = [pair for pair in zip_longest(entries_of(blobs, old), entries_of(blobs, new)) if pair[0] != pair[1]]
-    olds, news = {was.name: was for was, _ in unlike if was}, {now.name: now for _, now in unlike if now}
+    olds = {was.name: was for was, _ in unlike if was}
+    news = {now.name: now for _, now in unlike if now}
     for name in sorted(olds.keys() | news.keys()):
-        was, now = olds.get(name), news.get(name)
+        was = olds.get(name)
+        now = news.get(name)
         if was != now and not (was and was.kind == LEFT_OUT) and not (now and now.kind == LEFT_OUT):
             yield name, was, now
 
@@ -120,8 +128,11 @@ def sparing(batch: Batch, source: bytes, target: bytes) -> bytes:
             continue
         if was.kind == LEFT_OUT:
             spared[was.name] = was
-        elif was.kind == FOLDER and (below := sparing(batch, was.ref, inside(now))) != inside(now):
-            spared[was.name] = replace(now if now and now.kind == FOLDER else was, ref=below)
+        elif was.kind == FOLDER:
+            below = sparing(batch, was.ref, inside(now))
+            if below != inside(now):
+                folder = now if now and now.kind == FOLDER else was
+                spared[was.name] = replace(folder, ref=below)
     if not spared:
         return target
     return batch.put(encode_listing([entry for _, entry in sorted((entries | spared).items())]), reuse=False)

@@ -24,7 +24,8 @@ from waypost._workspace.watch import Mappings, Watcher
 IGNORE_FILE = ".waypostignore"
 WATCH_FROM = 1000  # entries. A smaller folder is scanned whole, since a user has few inotify instances
 _THOROUGH_SECONDS = 30
-_CHEAP_FILES, _CHEAP_BYTES = 200, 16 << 20
+_CHEAP_FILES = 200
+_CHEAP_BYTES = 16 << 20
 
 
 def checked_folder(folder: str | os.PathLike[str], store: Path) -> Path:
@@ -47,7 +48,10 @@ class Workspace:
     ) -> None:
         """`withheld` paths are left out as holding a secret, whatever they hold."""
         self._withheld = withheld
-        self.path, self.batch, self._secrets, self._cache = path, batch, secrets, cache
+        self.path = path
+        self.batch = batch
+        self._secrets = secrets
+        self._cache = cache
         self._root = os.fsencode(path)
         # Our own log is no part of the work, and a restore would take it from under us.
         ours = (own for own in {os.fsencode(store), *own_output_files()} if own.startswith(self._root + b"/"))
@@ -92,14 +96,17 @@ class Workspace:
             raise
 
     def _snapshot(self, same_mappings: bool) -> bytes:
-        began, previous = time.monotonic(), self._tree.ref
+        began = time.monotonic()
+        previous = self._tree.ref
         new_rules = self._read_rules()
         thorough = began >= self._mappings_due and not same_mappings
         mapped = self._mapped if same_mappings else self._mappings.paths(thorough=thorough)
-        distrusted, self._mapped = mapped | self._mapped | self._suspects, mapped
+        distrusted = mapped | self._mapped | self._suspects
+        self._mapped = mapped
         if thorough:
             distrusted |= self._unvouched
-            self._unvouched, self._mappings_due = set(), began + _THOROUGH_SECONDS
+            self._unvouched = set()
+            self._mappings_due = began + _THOROUGH_SECONDS
         touched = self._watcher.drain() if self._watcher else None
         if touched is not None and not new_rules and began < self._full_scan_due and self._is_same_folder():
             scan = self._scan(touched | distrusted | self._linked | self._unsteady, distrusted)
@@ -112,7 +119,9 @@ class Workspace:
             scan = self._scan(None, distrusted)
             self._entries = scan.seen
             self._full_scan_due = time.monotonic() + max(_THOROUGH_SECONDS, 20 * (time.monotonic() - began))
-        self._linked, self._unsteady, self._suspects = scan.linked, scan.unsteady, set()
+        self._linked = scan.linked
+        self._unsteady = scan.unsteady
+        self._suspects = set()
         if not (thorough or same_mappings):
             self._vouch_for(scan)
         if previous and previous != self._tree.ref:
@@ -157,7 +166,8 @@ class Workspace:
             return self._entries >= WATCH_FROM
         count = 0
         for _, folders, files in os.walk(self._root):
-            if (count := count + len(folders) + len(files)) >= WATCH_FROM:
+            count += len(folders) + len(files)
+            if count >= WATCH_FROM:
                 return True
         return False
 
@@ -172,8 +182,10 @@ class Workspace:
         if IGNORE_FILE.encode() not in self._warned:
             self._warned.add(IGNORE_FILE.encode())
             warn(f"{self.path / IGNORE_FILE} is not a usable ignore file, so nothing is ignored.")
-        was, self._rules, self._ignores = self._rules, "", None
-        return was != ""
+        has_changed = self._rules != ""
+        self._rules = ""
+        self._ignores = None
+        return has_changed
 
     def _load_rules(self) -> bool:
         file = self.path / IGNORE_FILE
@@ -192,8 +204,12 @@ class Workspace:
         return True
 
     def _why_left_out(self, path: bytes, is_folder: bool) -> bytes | None:
-        if path in self._ours or (self._ignores and self._ignores(os.fsdecode(path + b"/" if is_folder else path))):
+        if path in self._ours:
             return IGNORED
+        if self._ignores:
+            spelled = path + b"/" if is_folder else path
+            if self._ignores(os.fsdecode(spelled)):
+                return IGNORED
         return SECRET if path in self._withheld and not is_folder else None
 
     def _warn_of(self, left_out: dict[bytes, bytes]) -> None:
@@ -215,7 +231,9 @@ class Workspace:
                     raise
                 path = path.rpartition(b"/")[0]
             else:
-                return max(status.st_ctime, status.st_mtime if status.st_mtime <= time.time() + 86400 else 0)
+                if status.st_mtime > time.time() + 86400:  # it was set by hand, and says nothing
+                    return status.st_ctime
+                return max(status.st_ctime, status.st_mtime)
 
     def _cache_seed(self) -> int:
         return zlib.crc32(self._root, self._secrets.fingerprint())

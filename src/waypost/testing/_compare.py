@@ -14,7 +14,8 @@ from waypost._base.text import clip, name_some
 from waypost.testing._observe import TEMPORARY, Item
 
 Items = dict[str, Item]
-_DIFF_LINES, _MOST_DIFFERENCES = 8, 12
+_DIFF_LINES = 8
+_MOST_DIFFERENCES = 12
 _WORD = re.compile(r"""[^\s,;|="'()[\]{}<>]+""")  # a time, a number or an id is one word
 
 
@@ -24,10 +25,12 @@ class _Shape:
     def __init__(self, texts: list[str]) -> None:
         self._lines = {len(text.splitlines()) for text in texts}
         words = [Counter(_WORD.findall(text)) for text in texts]
-        self._sizes, self._steady = {some.total() for some in words}, reduce(and_, words)
+        self._sizes = {some.total() for some in words}
+        self._steady = reduce(and_, words)
 
     def difference(self, text: str) -> str:
-        lines, words = len(text.splitlines()), Counter(_WORD.findall(text))
+        lines = len(text.splitlines())
+        words = Counter(_WORD.findall(text))
         if len(self._lines) == 1 and lines not in self._lines:
             return f"has {lines} lines, and {min(self._lines)} after a clean run"
         if len(self._sizes) > 1:  # free text, whose words agree only by chance
@@ -43,7 +46,8 @@ class Expectation:
 
     def __init__(self, clean: Sequence[Items], ignore: Sequence[str]) -> None:
         self._ignore = ignore
-        first, *others = clean = [self._kept(items) for items in clean]
+        clean = [self._kept(items) for items in clean]
+        first, *others = clean
         self._always = {name: item for name, item in first.items() if all(name in items for items in others)}
         self._shapes = {
             name: _Shape([items[name].text or "" for items in clean])
@@ -64,21 +68,29 @@ class Expectation:
         strays = (item for name, item in items.items() if name not in self._always)
         return Counter(item.group for item in strays if not item.group.startswith(TEMPORARY))
 
+    def _difference(self, name: str, now: Item | None) -> str:
+        """How one item departs from the clean runs. Empty if it does not."""
+        was = self._always.get(name)
+        if now is None:
+            return f"{name} is missing"
+        if was is None:
+            if now.group in self._counts or now.group.startswith(TEMPORARY):
+                return ""
+            return f"{name} is new: {clip(now.text or '', 200)}"
+        if was.text is None or now.text is None or was.text == now.text:
+            return ""
+        if name not in self._shapes:
+            return f"{name} differs (- clean run, + after the crash)\n{_diff(was.text, now.text)}"
+        if difference := self._shapes[name].difference(now.text):
+            return f"{name} {difference}\n{_diff(was.text, now.text)}"
+        return ""
+
     def differences(self, items: Items) -> list[str]:
-        items, found = self._kept(items), []
+        items = self._kept(items)
+        found = []
         for name in sorted(self._always.keys() | items.keys()):
-            was, now = self._always.get(name), items.get(name)
-            if now is None:
-                found.append(f"{name} is missing")
-            elif was is None:
-                if now.group not in self._counts and not now.group.startswith(TEMPORARY):
-                    found.append(f"{name} is new: {clip(now.text or '', 200)}")
-            elif was.text is None or now.text is None or was.text == now.text:
-                continue
-            elif name not in self._shapes:
-                found.append(f"{name} differs (- clean run, + after the crash)\n{_diff(was.text, now.text)}")
-            elif difference := self._shapes[name].difference(now.text):
-                found.append(f"{name} {difference}\n{_diff(was.text, now.text)}")
+            if difference := self._difference(name, items.get(name)):
+                found.append(difference)
         strays = self._strays(items)
         for group, counts in sorted(self._counts.items()):
             if len(counts) == 1 and strays[group] not in counts:
@@ -99,5 +111,6 @@ def is_ignored(name: str, patterns: Sequence[str]) -> bool:
 def _diff(was: str, now: str) -> str:
     lines = list(difflib.unified_diff(was.splitlines(), now.splitlines(), n=0, lineterm=""))[2:]
     lines = [f"{line[0]} {clip(line[1:], 200)}" for line in lines if not line.startswith("@@")]
-    more = [f"and {len(lines) - _DIFF_LINES} more lines"] * (len(lines) > _DIFF_LINES)
-    return "\n".join(lines[:_DIFF_LINES] + more) or "in its line endings"
+    if len(lines) > _DIFF_LINES:
+        lines[_DIFF_LINES:] = [f"and {len(lines) - _DIFF_LINES} more lines"]
+    return "\n".join(lines) or "in its line endings"

@@ -55,11 +55,14 @@ class Observer:
     """Hides what is bound to differ between trials: their scratch paths and their random call keys."""
 
     def __init__(self, root: Path) -> None:
-        self._root, self._keys = root, dict[str, str]()
+        self._root = root
+        self._keys: dict[str, str] = {}
         self.seen = Observation()
 
     def add(self, name: str, text: str | None, group: str = "") -> None:
-        self.seen.items[self._steady(name)] = Item(text and self._steady(text), self._steady(group))
+        if text:
+            text = self._steady(text)
+        self.seen.items[self._steady(name)] = Item(text, self._steady(group))
 
     def _steady(self, text: str) -> str:
         text = text.replace(str(self._root), "<scratch>")
@@ -75,16 +78,24 @@ class Observer:
         with Store(self._root / "store") as store:
             views = [store.read(id) for id in sorted(run.id for run in store.runs())]
             journals = [list(store._journal.records(Span(view._point.run, 1, view.seq))) for view in views]
-            for record in (record for records in journals for record in records if record.progress):
-                for pending in record.progress.pending if record.progress else ():
-                    if pending.key:  # by its place, so that a repeated call shifts the names of no others
-                        place = f"{record.progress and record.progress.turn}.{pending.id.rpartition('.')[2]}"
-                        self._keys.setdefault(pending.key[:_KEY_PREFIX], f"<key of {pending.tool} {place}>")
+            for records in journals:
+                self._learn_keys(records)
             for view, records in zip(views, journals, strict=True):
                 self._run(view, records)
 
+    def _learn_keys(self, records: list[Record]) -> None:
+        """A key is named by its place, so that a repeated call shifts the names of no others."""
+        for record in records:
+            if not record.progress:
+                continue
+            for pending in record.progress.pending:
+                if pending.key:
+                    place = f"{record.progress.turn}.{pending.id.rpartition('.')[2]}"
+                    self._keys.setdefault(pending.key[:_KEY_PREFIX], f"<key of {pending.tool} {place}>")
+
     def _run(self, view: RunView, records: list[Record]) -> None:
-        seen, id = self.seen, view.id
+        seen = self.seen
+        id = view.id
         seen.statuses.append(view.status)
         seen.replies += view.turn
         self.add(f"{id}:status", view.status, "runs")
@@ -118,7 +129,8 @@ class Observer:
 
     def files(self, paths: Iterable[Path], prefix: str = "") -> None:
         for path in sorted(paths):
-            name, group = prefix + path.name, prefix or "./"
+            name = prefix + path.name
+            group = prefix or "./"
             try:
                 mode = path.lstat().st_mode
                 if stat.S_ISLNK(mode):
@@ -128,7 +140,10 @@ class Observer:
                 elif stat.S_ISDIR(mode) and path.name not in CACHES:
                     self.files(list(path.iterdir()), name + "/")
                 elif stat.S_ISREG(mode) and not _is_sqlite_companion(path):
-                    self.add(name, _file(path) + "\n(executable)" * bool(mode & stat.S_IXUSR), group)
+                    text = _file(path)
+                    if mode & stat.S_IXUSR:
+                        text += "\n(executable)"
+                    self.add(name, text, group)
             except OSError as error:
                 self.add(name, f"unreadable: {error.strerror}", group)
 
@@ -142,8 +157,10 @@ def _leaves(value: Any, path: str) -> Iterator[tuple[str, str]]:
     if isinstance(value, dict):
         for key, item in value.items():
             yield from _leaves(item, f"{path}.{key}")
+    elif isinstance(value, list):
+        yield path, "\n".join(map(_spell, value))
     else:
-        yield path, "\n".join(map(_spell, value)) if isinstance(value, list) else _spell(value)
+        yield path, _spell(value)
 
 
 def _results(records: list[Record]) -> Iterator[tuple[str, str | None]]:
@@ -168,11 +185,14 @@ def _results(records: list[Record]) -> Iterator[tuple[str, str | None]]:
 
 
 def _content(chunks: Iterable[bytes]) -> str:
-    digest, start, size = blake3(), b"", 0
+    digest = blake3()
+    start = b""
+    size = 0
     for chunk in chunks:
         digest.update(chunk)
         size += len(chunk)
-        start += chunk if size <= _TEXT_BYTES else b""
+        if size <= _TEXT_BYTES:
+            start += chunk
     if size <= _TEXT_BYTES and b"\0" not in start:
         return start.decode(errors="backslashreplace")
     return f"size/hash {size}/{digest.hexdigest(8)}"  # one word, for compressed noise keeps its size only by chance

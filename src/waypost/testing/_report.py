@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from waypost._base.text import name_some
 
+TrialOutcome = Literal["same", "in_doubt", "different", "missed"]
 _FAILURES_IN_FULL = 10
 
 
@@ -17,7 +18,7 @@ class Trial(Struct, frozen=True, kw_only=True):
 
     point: str  # NAME:N, the Nth time that the program reaches NAME
     last_checkpoint: str  # before the kill, in words
-    outcome: Literal["same", "in_doubt", "different", "missed"]
+    outcome: TrialOutcome
     details: list[str]  # the differences, or the calls in doubt
     reproduce: str  # a shell command that repeats this trial
 
@@ -41,15 +42,16 @@ class CrashReport(Struct, frozen=True, kw_only=True):
         return [trial for trial in self.trials if trial.outcome == "in_doubt"]
 
     def __str__(self) -> str:
-        lines, failures = [], self.failures
-        for number, trial in enumerate(failures):
+        lines = []
+        for number, trial in enumerate(self.failures):
             lines.append(f"DIFFERENT after a kill at {trial.point} ({trial.last_checkpoint})")
             shown = trial.details if number < _FAILURES_IN_FULL else [trial.details[0].partition("\n")[0]]
             lines += ["  " + detail.replace("\n", "\n    ") for detail in shown]
             lines += [f"  reproduce: {trial.reproduce}", ""]
         lines += [f"WRONG CLASS: {problem}. Change the tool, or its effect=." for problem in self.misclassed]
         lines += [f"In doubt after a kill at {t.point}: {'; '.join(t.details)}" for t in self.in_doubt]
-        if missed := [trial.point for trial in self.trials if trial.outcome == "missed"]:
+        missed = [trial.point for trial in self.trials if trial.outcome == "missed"]
+        if missed:
             lines.append(f"Not reached the second time, so not tested: {name_some(missed)}.")
         if self.unstable:
             lines.append(f"These differ between clean runs, so only steady parts count: {name_some(self.unstable)}.")

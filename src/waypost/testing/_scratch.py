@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import shutil
 import signal
@@ -16,15 +17,21 @@ from pathlib import Path
 import psutil
 
 from waypost._base.errors import UsageError
+from waypost._base.retry import wait_while_busy
 from waypost._runs.auditing import STRAY_WRITES
 from waypost.testing._observe import CACHES
 
-MAX_BYTES, MAX_FILES = 1 << 30, 100_000
+MAX_BYTES = 1 << 30
+MAX_FILES = 100_000
 _POLL_SECONDS = 0.02
 
 
 class Abandoned(Exception):
     """The sweep is stopping."""
+
+
+class _StillRunning(Exception):
+    """Processes were found, and have been sent SIGKILL."""
 
 
 def is_shared(folder: Path) -> bool:
@@ -38,7 +45,8 @@ def make_template(source: Path, target: Path) -> None:
         raise UsageError(f"{source} is not a folder. Name the program's folder.")
     if Path.home().resolve().is_relative_to(source):
         raise UsageError(f"Each trial would get a copy of all of {source}. Start from the program's own folder.")
-    entries, size = [], 0
+    entries = []
+    size = 0
     for path, info in _walk(source, target.parent):
         entries.append((path, info))
         size += info.st_size
@@ -49,14 +57,19 @@ def make_template(source: Path, target: Path) -> None:
             )
     target.mkdir()
     for path, info in entries:
-        copy = target / path.relative_to(source)
-        if stat.S_ISLNK(info.st_mode):
-            real = Path(os.path.realpath(path))
-            copy.symlink_to(os.path.relpath(real, path.parent) if real.is_relative_to(source) else real)
-        elif stat.S_ISDIR(info.st_mode):
-            copy.symlink_to(path) if is_shared(path) else copy.mkdir()
-        elif stat.S_ISREG(info.st_mode):
-            shutil.copy2(path, copy)
+        _copy_entry(path, info.st_mode, source, target / path.relative_to(source))
+
+
+def _copy_entry(path: Path, mode: int, source: Path, copy: Path) -> None:
+    if stat.S_ISLNK(mode):
+        real = Path(os.path.realpath(path))
+        copy.symlink_to(os.path.relpath(real, path.parent) if real.is_relative_to(source) else real)
+    elif stat.S_ISDIR(mode) and is_shared(path):
+        copy.symlink_to(path)
+    elif stat.S_ISDIR(mode):
+        copy.mkdir()
+    elif stat.S_ISREG(mode):
+        shutil.copy2(path, copy)
 
 
 def _walk(folder: Path, scratch: Path) -> Iterator[tuple[Path, os.stat_result]]:
@@ -83,7 +96,10 @@ class Scratch:
     """`folder` is the copy. Beside it are the store, a temporary folder, and what each step printed."""
 
     def __init__(self, root: Path, template: Path, original: Path, stopping: threading.Event) -> None:
-        self.root, self.folder, self._original, self._stopping = root, root / "folder", original, stopping
+        self.root = root
+        self.folder = root / "folder"
+        self._original = original
+        self._stopping = stopping
         shutil.copytree(template, self.folder, symlinks=True)
         (root / "tmp").mkdir()
         self._sessions: list[int] = []
@@ -102,19 +118,24 @@ class Scratch:
 
     def _moved(self, word: str) -> str:
         """An argument or a variable that names something in the user's folder names it in the copy instead."""
-        option, _, value = word.partition("=") if word.startswith("-") else ("", "", word)
+        prefix = ""
+        value = word
+        if word.startswith("-"):
+            option, _, value = word.partition("=")
+            prefix = f"{option}="
         path = Path(os.path.normpath(value))
         # The folder may be named through a link. Links inside it are left for the copy to follow.
         if path.is_absolute():
             starts = (*reversed(path.parents), path)
             spelled = next((start for start in starts if os.path.realpath(start) == str(self._original)), None)
-            path = self._original / path.relative_to(spelled) if spelled else path
+            if spelled:
+                path = self._original / path.relative_to(spelled)
         if not path.is_relative_to(self._original):
             return word
         inside = path.relative_to(self._original)
         if any(is_shared(self._original / parent) for parent in (inside, *inside.parents)[:-1]):
             return word
-        return f"{option}{'=' * bool(option)}{self.folder / inside}"
+        return f"{prefix}{self.folder / inside}"
 
     def run(self, step: str, words: Sequence[str], variables: dict[str, str], timeout: float | None) -> int | None:
         """The exit code, or None if time ran out."""
@@ -166,11 +187,15 @@ class Scratch:
 
 
 def _end(sessions: list[int]) -> None:
-    while members := [pid for pid in psutil.pids() if _is_alive_in(pid, sessions)]:
+    def kill_members() -> None:
+        members = [pid for pid in psutil.pids() if _is_alive_in(pid, sessions)]
         for pid in members:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
-        time.sleep(_POLL_SECONDS)
+        if members:
+            raise _StillRunning
+
+    wait_while_busy(kill_members, math.inf, busy=_StillRunning, poll=_POLL_SECONDS)
 
 
 def _is_alive_in(pid: int, sessions: list[int]) -> bool:

@@ -38,7 +38,11 @@ class Prompt(Struct, frozen=True):
     @property
     def text(self) -> str:
         """The context's words and tool results together."""
-        return "\n".join(filter(None, (t for m in self.messages for t in (text_of(m), *dict(results_in(m)).values()))))
+        texts = []
+        for message in self.messages:
+            texts.append(text_of(message))
+            texts.extend(dict(results_in(message)).values())
+        return "\n".join(filter(None, texts))
 
 
 class ScriptedModel:
@@ -53,11 +57,19 @@ class ScriptedModel:
     def __init__(self, script: Callable[[Prompt], Reply | str] | Sequence[Reply | str]) -> None:
         self._script = script
 
+    def _scripted(self, prompt: Prompt) -> Reply | str:
+        if callable(self._script):
+            return self._script(prompt)
+        if prompt.turn < len(self._script):
+            return self._script[prompt.turn]
+        return "Done."
+
     def reply(self, request: dict[str, Any], on_text: Callable[[str], None]) -> dict[str, Any]:
+        """Answer a Chat Completions `request` with a response in that form. `on_text` gets the reply's words."""
         prompt = Prompt(request["messages"], [tool["function"]["name"] for tool in request.get("tools", [])])
-        script = self._script
-        reply = script(prompt) if callable(script) else script[prompt.turn] if prompt.turn < len(script) else "Done."
-        reply = Reply(reply) if isinstance(reply, str) else reply
+        reply = self._scripted(prompt)
+        if isinstance(reply, str):
+            reply = Reply(reply)
         on_text(reply.text)
         message: dict[str, Any] = {"role": "assistant", "content": reply.text or None}
         for name, arguments in reply.calls:

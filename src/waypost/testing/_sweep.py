@@ -16,7 +16,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
-from typing import Any, TypedDict, Unpack
+from typing import TypedDict, Unpack
 
 from waypost._base.errors import UsageError, WaypostError, describe, warn
 from waypost._base.text import clip, name_some
@@ -26,7 +26,7 @@ from waypost._runs.store import Store
 from waypost._upkeep.deleting import remove_folder
 from waypost.testing._compare import Expectation, is_ignored
 from waypost.testing._observe import CACHES, TEMPORARY, Observation, Observer
-from waypost.testing._report import CrashReport, Trial
+from waypost.testing._report import CrashReport, Trial, TrialOutcome
 from waypost.testing._scratch import Scratch, make_template, stamps
 
 Program = str | Sequence[str | os.PathLike[str]] | Callable[[], object]
@@ -79,13 +79,16 @@ class Sweep:
     """The command replaces `consent` and `progress`."""
 
     def __init__(self, program: Program, options: SweepOptions) -> None:
-        if unknown := sorted(options.keys() - SweepOptions.__annotations__.keys()):
+        unknown = sorted(options.keys() - SweepOptions.__annotations__.keys())
+        if unknown:
             raise UsageError(f"There is no option {unknown[0]}. Use {', '.join(SweepOptions.__annotations__)}.")
         check_positive("sample", options.get("sample"), whole=True)
         check_positive("jobs", options.get("jobs"), whole=True)
         check_positive("timeout", options.get("timeout"))
-        self._words, self._options = _words(program), options
-        self._ignore, self._at = _listed(options.get("ignore")), _listed(options.get("at"))
+        self._words = _words(program)
+        self._options = options
+        self._ignore = _listed(options.get("ignore"))
+        self._at = _listed(options.get("at"))
         self._folder = Path(options.get("folder") or ".").resolve()
         self._timeout = options.get("timeout")
         self._stopping = threading.Event()
@@ -115,7 +118,8 @@ class Sweep:
                 f"{name_some(changed)} changed in the real folder during the clean run. If the program did that, "
                 "trials do it too, unseen: give it relative paths, or use --setup and --check."
             )
-        points, misclassed = self._choose(passed), self._misclassed(first_root)
+        points = self._choose(passed)
+        misclassed = self._misclassed(first_root)
         if _GATE in _passed(first_root) and not self._options.get("check"):
             warn("Only the folder and the store are compared. To compare a test double elsewhere, pass --check.")
         if first.replies and not any(self._replies.iterdir()):
@@ -156,7 +160,9 @@ class Sweep:
                 or is_ignored(name, self._ignore)
             ):
                 continue
-            problem = f"{tool} is a {effect} tool, but wrote {name}" + " outside the workspace" * (effect != "read")
+            problem = f"{tool} is a {effect} tool, but wrote {name}"
+            if effect != "read":
+                problem += " outside the workspace"
             if path.is_relative_to(root):
                 found.append(problem)
             elif not path.is_relative_to(self._replies):
@@ -169,15 +175,18 @@ class Sweep:
 
     def _first_run(self) -> tuple[Observation, Path, list[str], bool]:
         """Until the user has agreed, the program is stopped short of its first outside effect."""
-        name, began = "clean", time.monotonic()
+        name = "clean"
+        began = time.monotonic()
         seen = self._attempt(name, _GATE + ":1" if self.consent else "", records=True)
-        if asked := seen.killed:
+        asked = seen.killed
+        if asked:
             assert self.consent
             self.consent(
                 "The program has tools with outside effects; none has run yet. They will really run, in every "
                 "trial, so they should reach only test doubles. Go on?"
             )
-            name, began = "clean-agreed", time.monotonic()
+            name = "clean-agreed"
+            began = time.monotonic()
             seen = self._attempt(name, records=True)
         self._timeout = self._timeout or max(60, 10 * (time.monotonic() - began))
         self._require_clean(seen, "The clean run")
@@ -185,7 +194,8 @@ class Sweep:
         passed = []
         for point in _passed(self._root / name):
             counts[point] += 1
-            passed += [f"{point}:{counts[point]}"] * (point != _GATE)
+            if point != _GATE:
+                passed.append(f"{point}:{counts[point]}")
         if not seen.statuses:
             raise UsageError("The command made no waypost run, so there is nothing to test. Check the command.")
         outside = [path for path in seen.workspaces if not path.is_relative_to(self._root)]
@@ -197,14 +207,16 @@ class Sweep:
         return seen, self._root / name, passed, asked
 
     def _require_clean(self, seen: Observation, which: str) -> None:
-        code, said = seen.items[_EXIT].text, clip(seen.last_words.rpartition("\n")[2], 400) or "no output"
-        stopped_rightly = code != "timed out" and {"waiting", "paused"} & set(seen.statuses)
+        code = seen.items[_EXIT].text
+        said = clip(seen.last_words.rpartition("\n")[2], 400) or "no output"
+        stopped_rightly = code != "timed out" and not {"waiting", "paused"}.isdisjoint(seen.statuses)
         if code != "0" and not stopped_rightly:
             raise UsageError(
                 f"{which} failed ({_EXIT}: {code}) with no crash at all: {said} "
                 "-- Make the command work, time after time, in a copy of this folder."
             )
-        if (check := seen.items.get(f"check {_EXIT}")) and check.text != "0":
+        check = seen.items.get(f"check {_EXIT}")
+        if check and check.text != "0":
             raise UsageError(
                 f"{which} fails the check ({_EXIT}: {check.text}): {said} "
                 "-- Correct the check, or reset what it looks at with --setup."
@@ -216,7 +228,8 @@ class Sweep:
         return seen
 
     def _choose(self, passed: list[str]) -> list[str]:
-        if unknown := [point for point in self._at if point not in passed]:
+        unknown = [point for point in self._at if point not in passed]
+        if unknown:
             raise UsageError(f"The clean run does not pass {unknown[0]!r:.60}. It passes {name_some(passed, 30)}.")
         return sample(
             list(dict.fromkeys(self._at)) or passed, self._options.get("sample"), self._options.get("seed", 0)
@@ -226,11 +239,14 @@ class Sweep:
         def trial(point: str) -> Observation:
             seen = self._attempt(point.replace(":", "-"), point)
             # Most items are as in the clean run, and a long sweep must not hold a copy of them for each trial.
-            seen.items = {k: known if (known := first.items.get(k)) == v else v for k, v in seen.items.items()}
+            for name, item in first.items.items():
+                if seen.items.get(name) == item:
+                    seen.items[name] = item
             return seen
 
         shares = self._options.get("setup") or self._options.get("check")
-        with ThreadPoolExecutor(self._options.get("jobs") or (1 if shares else os.cpu_count())) as pool:
+        default_jobs = 1 if shares else os.cpu_count()
+        with ThreadPoolExecutor(self._options.get("jobs") or default_jobs) as pool:
             futures = {point: pool.submit(trial, point) for point in points}
             try:
                 for done, future in enumerate(as_completed(futures.values()), 1):
@@ -244,11 +260,15 @@ class Sweep:
 
     def _attempt(self, name: str, point: str = "", *, records: bool = False) -> Observation:
         scratch = Scratch(self._root / name, self._root / "template", self._folder, self._stopping)
-        observer, step = Observer(scratch.root), "first"
-        variables = {"WAYPOST_TRIAL_REPLIES": str(self._replies), "WAYPOST_TRIAL_RECORDS": "1" * records}
-        variables["WAYPOST_TRIAL_RESETS"] = "1" * bool(self._options.get("setup"))  # allows a workspace elsewhere
+        observer = Observer(scratch.root)
+        step = "first"
+        setup = self._options.get("setup")
+        variables = {
+            "WAYPOST_TRIAL_REPLIES": str(self._replies),
+            "WAYPOST_TRIAL_RECORDS": "1" if records else "",
+            "WAYPOST_TRIAL_RESETS": "1" if setup else "",  # allows a workspace elsewhere
+        }
         try:
-            setup = self._options.get("setup")
             if setup and scratch.run("setup", ["sh", "-c", setup], variables, self._timeout) != 0:
                 said = clip(scratch.last_words("setup"), 400) or "no output"
                 raise UsageError(f"The setup command failed: {said} -- Correct it.")
@@ -261,7 +281,8 @@ class Sweep:
                 if kind == _GATE:
                     return observer.seen
                 killed_at = time.time()
-                code = scratch.run(step := "restart", self._words, variables, self._timeout)
+                step = "restart"
+                code = scratch.run(step, self._words, variables, self._timeout)
                 observer.seen.last_checkpoint = _last_checkpoint(scratch.root, killed_at)
             self._observe(scratch, observer, step, code, variables)
             return observer.seen
@@ -283,26 +304,22 @@ class Sweep:
             code = scratch.run("check", ["sh", "-c", check], variables, self._timeout)
             observer.add(f"check {_EXIT}", _spell_exit(code))
             observer.add("check output", scratch.printed("check", "out"))
-            observer.seen.last_words = observer.seen.last_words or (scratch.last_words("check") if code != 0 else "")
+            if code != 0 and not observer.seen.last_words:
+                observer.seen.last_words = scratch.last_words("check")
 
     def _judge(self, clean: list[Observation], seen: dict[str, Observation]) -> tuple[list[Trial], Expectation]:
-        expectation, trials = Expectation([run.items for run in clean], self._ignore), []
+        expectation = Expectation([run.items for run in clean], self._ignore)
+        trials = []
         for point, found in seen.items():
-            outcome: Any
-            doubts = list((Counter(found.doubts) - Counter(clean[0].doubts)).elements())
-            hung = found.items[_EXIT].text == "timed out"
-            if not found.killed:
-                outcome, details = "missed", []
-            elif doubts and not hung and not found.stuck:
-                outcome, details = "in_doubt", doubts
-            else:
-                stuck = found.stuck if len(found.stuck) > len(clean[0].stuck) else []
-                details = stuck or expectation.differences(found.items)
-                outcome = "different" if details else "same"
-                if details and not stuck and found.last_words:
-                    details.append(f"its last output was\n{found.last_words}")
-            last, command = found.last_checkpoint, self._command(point)
-            trials.append(Trial(point=point, last_checkpoint=last, outcome=outcome, details=details, reproduce=command))
+            outcome, details = _outcome(found, clean[0], expectation)
+            trial = Trial(
+                point=point,
+                last_checkpoint=found.last_checkpoint,
+                outcome=outcome,
+                details=details,
+                reproduce=self._command(point),
+            )
+            trials.append(trial)
         return trials, expectation
 
     def _keep_replies(self) -> None:
@@ -314,19 +331,41 @@ class Sweep:
     def _command(self, point: str) -> str:
         words = ["waypost", "crashtest", "--at", point, "--keep"]
         for name in ("setup", "check", "timeout", "replies"):
-            words += [f"--{name}", str(value)] if (value := self._options.get(name)) else []
+            if value := self._options.get(name):
+                words += [f"--{name}", str(value)]
         words += [word for pattern in self._ignore for word in ("--ignore", pattern)]
-        words += ["--folder", str(self._folder)] if self._folder != Path.cwd().resolve() else []
-        words += [] if self.consent else ["--yes"]
+        if self._folder != Path.cwd().resolve():
+            words += ["--folder", str(self._folder)]
+        if not self.consent:
+            words.append("--yes")
         return shlex.join([*words, "--", *self._words])
+
+
+def _outcome(found: Observation, clean: Observation, expectation: Expectation) -> tuple[TrialOutcome, list[str]]:
+    if not found.killed:
+        return "missed", []
+    doubts = list((Counter(found.doubts) - Counter(clean.doubts)).elements())
+    hung = found.items[_EXIT].text == "timed out"
+    if doubts and not hung and not found.stuck:
+        return "in_doubt", doubts
+    if len(found.stuck) > len(clean.stuck):
+        return "different", found.stuck
+    details = expectation.differences(found.items)
+    if not details:
+        return "same", []
+    if found.last_words:
+        details.append(f"its last output was\n{found.last_words}")
+    return "different", details
 
 
 def sample(points: list[str], size: int | None, seed: int) -> list[str]:
     """In their order. The kinds of point take turns, so that a rare kind is not crowded out."""
-    shuffled, seen = random.Random(seed).sample(points, len(points)), Counter[str]()
+    shuffled = random.Random(seed).sample(points, len(points))
+    seen: Counter[str] = Counter()
     rounds = {}
     for point in shuffled:
-        seen[kind := point.partition(":")[0]] += 1
+        kind = point.partition(":")[0]
+        seen[kind] += 1
         rounds[point] = seen[kind], kind != "tool.returned"  # first, since most mistakes show there
     chosen = set(sorted(shuffled, key=rounds.__getitem__)[:size])
     return [point for point in points if point in chosen]
@@ -338,7 +377,8 @@ def _listed(value: Sequence[str] | None) -> list[str]:
 
 def _words(program: Program) -> list[str]:
     if callable(program):
-        name, code = getattr(program, "__qualname__", "<"), getattr(program, "__code__", None)
+        name = getattr(program, "__qualname__", "<")
+        code = getattr(program, "__code__", None)
         if not name.isidentifier() or not code or not os.path.isfile(code.co_filename):
             raise UsageError("A new process must be able to find the function. Define it at the top level of a file.")
         file = os.path.realpath(code.co_filename)
@@ -366,4 +406,7 @@ def _last_checkpoint(root: Path, killed_at: float) -> str:
     if not earlier:
         return "before the first checkpoint"
     last, id = max(earlier, key=lambda found: found[0].time)
-    return f"last checkpoint {id}@{last.seq}, {last.kind}" + (f": {clip(last.summary, 70)}" if last.summary else "")
+    where = f"last checkpoint {id}@{last.seq}, {last.kind}"
+    if last.summary:
+        where += f": {clip(last.summary, 70)}"
+    return where
