@@ -91,8 +91,8 @@ class Secrets:
                 value = value.replace(form, placeholder)
         elif isinstance(value, bytes):
             placeholders = [placeholder.encode() for _, placeholder in self._forms]
-            for needle, placeholder in zip(as_in(value, self.needles), as_in(value, placeholders), strict=True):
-                value = value.replace(needle, placeholder)
+            for needle, stand_in in zip(as_in(value, self.needles), as_in(value, placeholders), strict=True):
+                value = value.replace(needle, stand_in)
         elif isinstance(value, dict):
             return {self.hide(key): self.hide(item) for key, item in value.items()}
         elif isinstance(value, list):
