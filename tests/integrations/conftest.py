@@ -20,7 +20,7 @@ def no_telemetry(isolated, monkeypatch):
 @pytest.fixture
 def look(store):
     """The output of a command that only reads. It runs in this process, and must work with --json too."""
-    for module in ("looking", "history", "context"):
+    for module in ("run_status", "history", "context"):
         importlib.import_module(f"waypost._cli.{module}")
 
     def command(*words):
