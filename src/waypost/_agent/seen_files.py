@@ -9,8 +9,7 @@ from blake3 import blake3
 
 from waypost._base.errors import ToolFailed
 from waypost._base.text import sendable
-from waypost._context.facts import SEEN
-from waypost._journal.records import Note
+from waypost._journal import notes
 from waypost._runs.session import Session
 
 _ABSENT = ""
@@ -24,8 +23,8 @@ class SeenFile:
         self._name = sendable(session.secrets.hide(name))
 
     def _last_digest(self) -> str | None:
-        note = self._session.facts.one(SEEN, self._name)
-        return None if note is None else str(note.detail["digest"])
+        seen = self._session.facts.find(notes.SeenFile, self._name)
+        return None if seen is None else seen.digest
 
     def _digest(self, content: bytes | None) -> str:
         """Secrets are hidden first: the digest of a small file would let a guess at one be checked."""
@@ -40,7 +39,7 @@ class SeenFile:
         digest = self._digest(content)
         with self._session.lock:
             if digest != self._last_digest():
-                self._session.stage_note(Note(SEEN, self._name, {"digest": digest}))
+                self._session.stage_note(notes.SeenFile(self._name, digest).stored())
 
     def check_unchanged(self, content: bytes | None, shown: str) -> None:
         if self._last_digest() in (None, self._digest(content)):

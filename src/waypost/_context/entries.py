@@ -1,4 +1,4 @@
-"""A lineage's records as plain entries: who said what, and which call gave which result.
+"""A lineage's records as plain utterances: who said what, and which call gave which result.
 
 A message's number counts along the lineage from the run's creation, so `#N` names the same message
 in a run, in its forks and after an export.
@@ -12,26 +12,17 @@ from typing import Any
 
 from msgspec import Struct
 
-from waypost._dialects import ToolCall, calls_in, is_error, results_in, text_of
+from waypost._dialects import ToolCall, calls_in, results_in, text_of
 from waypost._dialects.media import pointer
+from waypost._dialects.reading import is_flagged_as_error
+from waypost._journal import markers
 from waypost._journal.records import MODEL, USER, WAYPOST, Record
 
-HANDOVER_TOOL, RECALL_TOOL, ASK_TOOL, WORKING_TOOL = (
-    "compile_state_handover",
-    "recall",
-    "ask_user",
-    "update_working_state",
-)
-ANSWER_FOLLOWS = "The user's answer is the next message."  # the result of a question that the user has seen
-PAGE_TITLE = "# STATE\n"
-BOOKKEEPING = (HANDOVER_TOOL, RECALL_TOOL, WORKING_TOOL)
-SUMMARY_REQUEST = (
-    f"[waypost] This context is about to be archived. Call {HANDOVER_TOOL} now, and no other tool: "
-    "what is completed (each with evidence, if it has any), the current blocker, and the immediate next step."
-)
+ASK_TOOL = "ask_user"
+BOOKKEEPING = ("compile_state_handover", "recall", "update_working_state")
 
 
-class Entry(Struct, gc=False):
+class Utterance(Struct, gc=False):
     number: int
     turn: int
     kind: str  # user, model, result or notice; or system, for such a message ahead of a context's first reply
@@ -48,6 +39,12 @@ def is_system(message: Any) -> bool:
     return message.get("role") in ("system", "developer")
 
 
+def is_error(message: Any, provider_id: Any) -> bool:
+    """Whether a result reports a failure."""
+    texts = [text for id, text in results_in(message) if id == provider_id]
+    return is_flagged_as_error(message, provider_id) or any(map(markers.reads_as_failure, texts))
+
+
 class Reader:
     """Feed it a lineage's records in order. It leaves out our own bookkeeping and the talk about summaries."""
 
@@ -55,47 +52,61 @@ class Reader:
         self.count = 0
         self._calls: list[ToolCall] = []
         self._turn = 0
-        self._asked = self._in_reply = self._replied = False
+        self._asked = False  # for a summary, in this context
+        self._replied = False  # in this context
+        self._in_reply = False
 
-    def entries(self, record: Record) -> Iterator[Entry]:
+    def utterances(self, record: Record) -> Iterator[Utterance]:
         if record.keyframe:
             self.count = record.keyframe.carried.get("messages", self.count)
-            self._asked = self._replied = False
+            self._asked = False
+            self._replied = False
         if record.progress:
             self._turn = record.progress.turn
         for at, (message, origin) in enumerate(zip(record.messages, record.origins, strict=True)):
             self.count += 1
-            text = text_of(message)
-            pointers = [pointer(media.media_type, media.ref) for media in record.media if media.message == at]
             if origin == MODEL:
-                calls, self._replied = calls_in(message), True
-                self._calls = [*self._calls, *calls] if self._in_reply else calls
-                said = [] if self._asked else [text]
-                said += [f"{call.tool} {as_json(call.args)}" for call in calls if call.tool not in BOOKKEEPING]
-                if text := "\n".join(filter(None, said)):
-                    yield Entry(self.count, self._turn, "model", text, calls[0] if calls else None)
+                yield from self._reply(message)
             elif origin == WAYPOST:
-                self._asked = self._asked or text == SUMMARY_REQUEST
-                if text != SUMMARY_REQUEST and not text.startswith(PAGE_TITLE):
-                    yield Entry(self.count, self._turn, "notice", text)
+                yield from self._notice(text_of(message))
             elif is_system(message) and not self._replied:
-                yield Entry(self.count, self._turn, "system", text)
+                yield Utterance(self.count, self._turn, "system", text_of(message))
             else:
-                if origin == USER:
-                    text = _with_pointers(text, pointers)
-                yield from self._results(message, [] if origin == USER else pointers)
-                if text or origin == USER:
-                    yield Entry(self.count, self._turn, "user", text or "(a message without text)")
+                pointers = [pointer(media.media_type, media.ref) for media in record.media if media.message == at]
+                yield from self._words_and_results(message, origin, pointers)
             self._in_reply = origin == MODEL
 
-    def _results(self, message: Any, pointers: list[str]) -> Iterable[Entry]:
+    def _reply(self, message: Any) -> Iterator[Utterance]:
+        calls = calls_in(message)
+        self._replied = True
+        self._calls = [*self._calls, *calls] if self._in_reply else calls
+        said = [] if self._asked else [text_of(message)]
+        said += [f"{call.tool} {as_json(call.args)}" for call in calls if call.tool not in BOOKKEEPING]
+        if text := "\n".join(filter(None, said)):
+            yield Utterance(self.count, self._turn, "model", text, calls[0] if calls else None)
+
+    def _notice(self, text: str) -> Iterator[Utterance]:
+        if text == markers.SUMMARY_REQUEST:
+            self._asked = True
+        elif not markers.is_page(text):
+            yield Utterance(self.count, self._turn, "notice", text)
+
+    def _words_and_results(self, message: Any, origin: str, pointers: list[str]) -> Iterator[Utterance]:
+        text = text_of(message)
+        if origin == USER:
+            text = _with_pointers(text, pointers) or "(a message without text)"
+        yield from self._results(message, [] if origin == USER else pointers)
+        if text:
+            yield Utterance(self.count, self._turn, "user", text)
+
+    def _results(self, message: Any, pointers: list[str]) -> Iterable[Utterance]:
         for provider_id, text in results_in(message):
             call = next((call for call in self._calls if call.provider_id == provider_id), None)
             if call:
                 self._calls.remove(call)
             if not (call and call.tool in BOOKKEEPING):
                 failed = is_error(message, provider_id)
-                yield Entry(self.count, self._turn, "result", _with_pointers(text, pointers), call, failed)
+                yield Utterance(self.count, self._turn, "result", _with_pointers(text, pointers), call, failed)
 
 
 def _with_pointers(text: str, pointers: list[str]) -> str:

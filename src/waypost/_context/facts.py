@@ -4,77 +4,116 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from typing import TypeVar
 
 from waypost._base.text import clip
-from waypost._context.entries import ANSWER_FOLLOWS, ASK_TOOL, Entry, Reader, as_json
+from waypost._context.entries import ASK_TOOL, Reader, Utterance, as_json
 from waypost._effects.ledger import Known, learn
+from waypost._journal import markers, notes
+from waypost._journal.notes import Typed
 from waypost._journal.records import Note, Record
 
+N = TypeVar("N", bound=Typed)
+
 # How many of each kind a handover carries; the rest stay within reach of `recall`. Other kinds are carried whole.
-_CARRIED = {"user": 80, "effect": 60, "decision": 200, "milestone": 200, "file": 200, "call": 6, "reading": 20}
-_CARRIED |= {"artifact": 500, "question": 200}
-_SINGLE = ("plan", "position", "blocker", "next", "reply", "summary", "window")
-SEEN = "seen"  # a digest of a file as the model last read or wrote it
-# Integrations keep notes of other kinds.
-_KINDS = frozenset({*_CARRIED, *_SINGLE, "rule", "assumption", "extra", SEEN})
+_CARRIED = {
+    notes.UserWords.KIND: 80,
+    notes.OutsideEffect.KIND: 60,
+    notes.Decision.KIND: 200,
+    notes.Milestone.KIND: 200,
+    notes.ChangedFile.KIND: 200,
+    notes.RecentCall.KIND: 6,
+    notes.Reading.KIND: 20,
+    notes.Artifact.KIND: 500,
+    notes.Question.KIND: 200,
+}
+# There is at most one of each of these.
+_SINGLE = frozenset(
+    kind.KIND
+    for kind in (
+        *(notes.Plan, notes.PlanPosition, notes.Blocker, notes.NextStep),
+        *(notes.LastReply, notes.Summarised, notes.LearnedWindow),
+    )
+)
+# Notes of any other kind, such as an integration's, are no part of the working state.
+_KINDS = frozenset({*_CARRIED, *_SINGLE, notes.Rule.KIND, notes.Assumed.KIND, notes.Remark.KIND, notes.SeenFile.KIND})
+_ABOUT_FILES = frozenset({notes.ChangedFile.KIND, notes.SeenFile.KIND})
 LONGEST_CARRIED_TEXT = 8000
-_QUESTION_LENGTH, REPLY_LENGTH = 300, 1000
+REPLY_LENGTH = 1000
+_QUESTION_LENGTH = 300
 
 
 class Facts:
-    """Notes by kind, oldest first. A note replaces the one with its name; `{"gone": True}` removes it."""
+    """Notes by kind, oldest first. A note replaces the one with its name, and a removal takes that one out."""
 
-    def __init__(self, notes: Iterable[Note] = (), omitted: dict[str, int] | None = None) -> None:
+    def __init__(self, given: Iterable[Note] = (), omitted: dict[str, int] | None = None) -> None:
         self._kinds: dict[str, dict[str, Note]] = {}
         self.omitted = dict(omitted or {})
-        self.add(notes)
+        self.add(given)
 
-    def add(self, notes: Iterable[Note]) -> None:
-        for note in notes:
-            if note.kind == "files":
-                self.add(Note("file", path) for path in note.detail["paths"])
+    def add(self, given: Iterable[Note]) -> None:
+        for note in given:
+            if note.kind == notes.ChangedFiles.KIND:
+                self.add(notes.ChangedFile(path).stored() for path in notes.ChangedFiles.of(note).paths)
             if note.kind not in _KINDS:
                 continue
             named = self._kinds.setdefault(note.kind, {})
-            name = "" if note.kind in _SINGLE else note.detail.get("name", note.text)
-            if note.kind != "rule" or note.detail:  # rules keep their order
+            name = _name_of(note)
+            if notes.is_removal(note):
                 named.pop(name, None)
-            if not note.detail.get("gone"):
-                named[name] = note
+                continue
+            if note.kind != notes.Rule.KIND:  # rules keep their order
+                named.pop(name, None)
+            named[name] = note
 
     def has_working_state(self) -> bool:
-        return not self._kinds.keys() <= {"file", SEEN}
+        return not self._kinds.keys() <= _ABOUT_FILES
+
+    def has(self, note: Note) -> bool:
+        return self._kinds.get(note.kind, {}).get(_name_of(note)) == note
 
     def all(self, kind: str) -> list[Note]:
         return list(self._kinds.get(kind, {}).values())
+
+    def every(self, kind: type[N]) -> list[N]:
+        return [kind.of(note) for note in self.all(kind.KIND)]
+
+    def find(self, kind: type[N], name: str = "") -> N | None:
+        note = self.one(kind.KIND, name)
+        return None if note is None else kind.of(note)
 
     def one(self, kind: str, name: str = "") -> Note | None:
         return self._kinds.get(kind, {}).get(name)
 
     def text(self, kind: str) -> str:
-        return note.text if (note := self.one(kind)) else ""
+        note = self.one(kind)
+        return note.text if note else ""
 
     def carried(self) -> tuple[list[Note], dict[str, int]]:
         """The notes for the next context, and how many of each kind have been left behind in all."""
-        notes, omitted = [], dict(self.omitted)
-        for kind in self._kinds.keys() - {"summary"}:
+        carried = []
+        omitted = dict(self.omitted)
+        for kind in self._kinds.keys() - {notes.Summarised.KIND}:
             # The latest count most; but a hundred shell commands must not crowd out one payment.
-            kept, most = sorted(self.all(kind), key=lambda note: "minor" not in note.detail), _CARRIED.get(kind)
+            kept = sorted(self.all(kind), key=lambda note: not notes.is_minor(note))
+            most = _CARRIED.get(kind)
             if most and len(kept) > most:
                 omitted[kind] = omitted.get(kind, 0) + len(kept) - most
                 # A user's earliest words are the likeliest to be standing instructions.
-                kept = kept[: most // 2] + kept[-most // 2 :] if kind == "user" else kept[-most:]
-            notes += kept
-        return sorted(notes, key=lambda note: note.kind), omitted
+                kept = kept[: most // 2] + kept[-most // 2 :] if kind == notes.UserWords.KIND else kept[-most:]
+            carried += kept
+        return sorted(carried, key=lambda note: note.kind), omitted
+
+
+def _name_of(note: Note) -> str:
+    return "" if note.kind in _SINGLE else notes.name_of(note)
 
 
 def effect_note(effect: Known, where: str = "") -> Note:
-    outcomes = {"done": "returned", "failed": "failed with", "denied": "was denied:"}
-    outcome = (
-        f"{outcomes[effect.status]} {quote(effect.result, 240)}" if effect.status in outcomes else "outcome unknown"
-    )
-    detail = {"name": effect.key, "minor": True} if effect.unheld else {"name": effect.key}
-    return Note("effect", f"{where}{effect.tool} {quote(effect.args, 160)} {outcome}", detail)
+    verbs = {"done": "returned", "failed": "failed with", "denied": "was denied:"}
+    outcome = f"{verbs[effect.status]} {quote(effect.result, 240)}" if effect.status in verbs else "outcome unknown"
+    text = f"{where}{effect.tool} {quote(effect.args, 160)} {outcome}"
+    return notes.OutsideEffect(text, effect.key, effect.unheld or None).stored()
 
 
 def quote(value: object, limit: int) -> str:
@@ -85,10 +124,11 @@ def quote(value: object, limit: int) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def gather(records: Iterable[Record], goal: str | None) -> tuple[Facts, list[Entry], int]:
-    """What one context's records add to the facts that it began with; its entries; and its last message's number."""
-    facts, reader = Facts(), Reader()
-    entries: list[Entry] = []
+def gather(records: Iterable[Record], goal: str | None) -> tuple[Facts, list[Utterance], int]:
+    """The facts at the end of one context, from its records; what was said in it; and its last message's number."""
+    facts = Facts()
+    reader = Reader()
+    utterances: list[Utterance] = []
     effects: dict[str, Known] = {}
     for record in records:
         if record.keyframe:
@@ -96,54 +136,58 @@ def gather(records: Iterable[Record], goal: str | None) -> tuple[Facts, list[Ent
         facts.add(record.notes)
         learn(effects, 0, [record])
         facts.add(effect_note(effects[line.key]) for line in record.effects)
-        new = list(reader.entries(record))
+        new = list(reader.utterances(record))
         if goal is not None and (record.keyframe or record.kind == "create"):
             new = new[1:]  # the goal opens every context
-        for entry in new:
-            if note := _note_of(entry):
-                if entry.kind == "user" and (question := _last_question(entries, facts)):
-                    note.detail["answers"] = question
-                facts.add([note])
-            entries.append(entry)
-    return facts, entries, reader.count
+        for said in new:
+            facts.add(_notes_of(said, utterances, facts))
+            utterances.append(said)
+    return facts, utterances, reader.count
 
 
-def _last_question(entries: list[Entry], facts: Facts) -> str:
-    """What the user has just been asked, if anything. "Yes" or "the second one" means nothing without it."""
-    for entry in reversed(entries):
-        if entry.kind == "user":
-            return ""
-        if entry.kind == "model":
-            break
-        if entry.call and entry.call.tool == ASK_TOOL and entry.text == ANSWER_FOLLOWS:
-            return clip(str(entry.call.args["question"]), _QUESTION_LENGTH)
-    return end if re.search("[?\uff1f\u061f]", end := facts.text("reply")[-_QUESTION_LENGTH:]) else ""
-
-
-def _note_of(entry: Entry) -> Note | None:
-    name = {"name": f"#{entry.number}"}
-    if entry.kind == "user":
-        cut = {"length": len(entry.text)} if len(entry.text) > LONGEST_CARRIED_TEXT else {}
-        return Note("user", entry.text[:200] if cut else entry.text, name | cut)
-    if entry.kind == "model":  # words to the user, who may yet answer them, stand until the model goes on
-        return Note("reply", "", {"gone": True}) if entry.call else Note("reply", entry.text[-REPLY_LENGTH:])
-    if entry.kind == "result" and entry.call:
-        call = f"{clip(entry.call.tool, 64)} {quote(entry.call.args, 120)}"
-        return Note(
-            "call", f"#{entry.number} {call} {'failed with' if entry.failed else 'returned'} {quote(entry.text, 160)}"
+def _notes_of(said: Utterance, earlier: list[Utterance], facts: Facts) -> list[Note]:
+    if said.kind == "user":
+        is_cut = len(said.text) > LONGEST_CARRIED_TEXT
+        words = notes.UserWords(
+            said.text[:200] if is_cut else said.text,
+            name=f"#{said.number}",
+            length=len(said.text) if is_cut else None,
+            answers=_last_question(earlier, facts) or None,
         )
-    return None
+        return [words.stored()]
+    if said.kind == "model" and said.call:
+        return [notes.removal(notes.LastReply())]
+    if said.kind == "model":  # words to the user, who may yet answer them, stand until the model goes on
+        return [notes.LastReply(said.text[-REPLY_LENGTH:]).stored()]
+    if said.kind == "result" and said.call:
+        call = f"{clip(said.call.tool, 64)} {quote(said.call.args, 120)}"
+        verb = "failed with" if said.failed else "returned"
+        return [notes.RecentCall(f"#{said.number} {call} {verb} {quote(said.text, 160)}").stored()]
+    return []
 
 
-def find_evidence(claim: str, facts: Facts, entries: list[Entry]) -> str:
+def _last_question(utterances: list[Utterance], facts: Facts) -> str:
+    """What the user has just been asked, if anything. "Yes" or "the second one" means nothing without it."""
+    for said in reversed(utterances):
+        if said.kind == "user":
+            return ""
+        if said.kind == "model":
+            break
+        if said.call and said.call.tool == ASK_TOOL and said.text == markers.ANSWER_FOLLOWS:
+            return clip(str(said.call.args["question"]), _QUESTION_LENGTH)
+    end = facts.text(notes.LastReply.KIND)[-_QUESTION_LENGTH:]
+    return end if re.search("[?\uff1f\u061f]", end) else ""
+
+
+def find_evidence(claim: str, facts: Facts, utterances: list[Utterance]) -> str:
     """Where the journal bears a claimed piece of evidence out, or nothing. Only the world's answers count."""
     claim = claim.strip().strip("`\"'")
-    if facts.one("file", claim.removeprefix("./")):
+    if facts.find(notes.ChangedFile, claim.removeprefix("./")):
         return f"changed the file {quote(claim, 120)}"
-    for entry in reversed(entries):
-        if entry.kind == "result" and entry.call and not entry.failed:
-            if claim in (f"#{entry.number}", entry.call.provider_id):
-                return f"#{entry.number} {entry.call.tool} returned {quote(entry.text, 80)}"
-            if len(claim) >= 4 and claim in entry.text:
-                return f"#{entry.number} {entry.call.tool} said {quote(claim, 80)}"
+    for said in reversed(utterances):
+        if said.kind == "result" and said.call and not said.failed:
+            if claim in (f"#{said.number}", said.call.provider_id):
+                return f"#{said.number} {said.call.tool} returned {quote(said.text, 80)}"
+            if len(claim) >= 4 and claim in said.text:
+                return f"#{said.number} {said.call.tool} said {quote(claim, 80)}"
     return ""

@@ -21,7 +21,8 @@ from waypost._base.errors import UsageError
 from waypost._context.entries import Reader, as_json
 from waypost._context.facts import effect_note
 from waypost._effects.ledger import Known, learn
-from waypost._journal.records import Note, Record
+from waypost._journal.notes import ChangedFiles, UserWords, name_of, particulars
+from waypost._journal.records import Attachment, Note, Record
 from waypost._storage.blobs import Batch, Blobs
 
 KINDS = (
@@ -54,7 +55,7 @@ def documents(records: Iterable[Record], blobs: Blobs | Batch | None) -> Iterato
     effects: dict[str, Known] = {}
     for record in records:
         turn = record.progress.turn if record.progress else 0
-        for entry in reader.entries(record):
+        for entry in reader.utterances(record):
             yield (_Repeat if record.keyframe else Hit)(f"#{entry.number}", entry.kind, entry.turn, entry.text)
         learn(effects, 0, [record])
         for line in record.effects:
@@ -63,17 +64,25 @@ def documents(records: Iterable[Record], blobs: Blobs | Batch | None) -> Iterato
         if not record.keyframe:
             yield from _note_documents(record.notes, turn)
         if blobs:
-            yield from _output_documents(record.blobs, blobs, turn)
+            yield from _output_documents(_outputs(record), blobs, turn)
 
 
 def _note_documents(notes: Iterable[Note], turn: int) -> Iterator[Hit]:
     for note in notes:
-        if note.kind == "files":
-            yield _noted("file", turn, "\n".join(note.detail["paths"]))
+        if note.kind == ChangedFiles.KIND:
+            yield _noted("file", turn, "\n".join(ChangedFiles.of(note).paths))
         elif note.kind in KINDS:
-            more = {key: value for key, value in note.detail.items() if value and key != "name"}
+            more = {key: value for key, value in particulars(note).items() if value and key != "name"}
             if text := f"{note.text} {as_json(more) if more else ''}".strip():
-                yield _noted(note.kind, turn, text, note.detail["name"] if note.kind == "user" else "")
+                yield _noted(note.kind, turn, text, name_of(note) if note.kind == UserWords.KIND else "")
+
+
+def _outputs(record: Record) -> list[bytes]:
+    """Its other blobs are images and PDFs, which have no text to search."""
+    media = {stored.ref for stored in record.media}
+    for _, parts in record.progress.inbox_parts if record.progress else ():
+        media |= {part.ref for part in parts if isinstance(part, Attachment)}
+    return [ref for ref in record.blobs if ref not in media]
 
 
 def _output_documents(refs: Iterable[bytes], blobs: Blobs | Batch, turn: int) -> Iterator[Hit]:

@@ -9,8 +9,10 @@ from typing import Any
 from msgspec import Struct
 
 from waypost._base.text import clip, sendable
-from waypost._context.entries import PAGE_TITLE, as_json
+from waypost._context.entries import as_json
 from waypost._context.facts import REPLY_LENGTH, Facts, quote
+from waypost._journal import notes
+from waypost._journal.markers import PAGE_TITLE
 from waypost._journal.records import Note
 
 CAP_BYTES = 9000  # as JSON, besides the mandate and the rules, which are never cut
@@ -70,44 +72,47 @@ def _size(text: str) -> int:
 
 
 def _line(note: Note) -> str:
-    detail = note.detail
     text = clip(note.text, 600)
-    if note.kind == "user":
-        return _user_line(note)
-    if note.kind == "reply":
-        return f"- {quote(note.text, REPLY_LENGTH)}"
-    if note.kind == "extra":
-        return fenced(note.text)
-    if note.kind == "milestone":
-        evidence = detail.get("evidence")
-        return f"- [verified] {text} (evidence: {evidence})" if evidence else f"- [claimed] {text}"
-    if note.kind == "decision" and detail.get("reason"):
-        return f"- {text} (because: {clip(detail['reason'], 400)})"
-    if note.kind == "artifact":
-        return f"- {quote(note.text, 200)} sha256:{detail['sha256'][:16]}"
-    if note.kind == "assumption":
-        return f"- {text} = {quote(detail['value'], 160)}" + (" (critical)" if detail["critical"] else "")
-    return f"- {quote(note.text, 200) if note.kind == 'file' else text}"
+    match note.kind:
+        case notes.UserWords.KIND:
+            return _user_line(note)
+        case notes.LastReply.KIND:
+            return f"- {quote(note.text, REPLY_LENGTH)}"
+        case notes.Remark.KIND:
+            return fenced(note.text)
+        case notes.Milestone.KIND:
+            evidence = notes.Milestone.of(note).evidence
+            return f"- [verified] {text} (evidence: {evidence})" if evidence else f"- [claimed] {text}"
+        case notes.Decision.KIND:
+            reason = notes.Decision.of(note).reason
+            return f"- {text} (because: {clip(reason, 400)})" if reason else f"- {text}"
+        case notes.Artifact.KIND:
+            return f"- {quote(note.text, 200)} sha256:{notes.Artifact.of(note).sha256[:16]}"
+        case notes.Assumed.KIND:
+            assumed = notes.Assumed.of(note)
+            return f"- {text} = {quote(assumed.value, 160)}" + (" (critical)" if assumed.critical else "")
+        case notes.ChangedFile.KIND:
+            return f"- {quote(note.text, 200)}"
+    return f"- {text}"
 
 
 def _user_line(note: Note) -> str:
-    detail = note.detail
-    if "length" in detail:
+    words = notes.UserWords.of(note)
+    if words.length is not None:
         return _pointer(note)
-    question = f", after the model asked {quote(detail['answers'], 300)}" if "answers" in detail else ""
-    return f"{detail['name']}{question}:\n{fenced(note.text)}"
+    question = "" if words.answers is None else f", after the model asked {quote(words.answers, 300)}"
+    return f"{words.name}{question}:\n{fenced(words.text)}"
 
 
 def _pointer(note: Note) -> str:
-    length = note.detail.get("length", len(note.text))
-    return f"- {note.detail['name']} has {length} characters; recall it in full. It starts {quote(note.text, 100)}"
+    words = notes.UserWords.of(note)
+    length = words.length or len(words.text)
+    return f"- {words.name} has {length} characters; recall it in full. It starts {quote(words.text, 100)}"
 
 
 def _plan(facts: Facts) -> list[str]:
-    plan = facts.one("plan")
-    position = facts.one("position")
-    at = position.detail["step"] if position else 1
-    steps = plan.detail["steps"] if plan else []
+    steps = (facts.find(notes.Plan) or notes.Plan()).steps
+    at = (facts.find(notes.PlanPosition) or notes.PlanPosition()).step
     lines = []
     for number, step in enumerate(steps, 1):
         mark = ""
@@ -223,29 +228,25 @@ def as_data(head: Head, facts: Facts) -> dict[str, Any]:
     def texts(kind: str) -> list[str]:
         return [note.text for note in facts.all(kind)]
 
-    plan = facts.one("plan")
-    position = facts.one("position")
+    plan = facts.find(notes.Plan)
+    position = facts.find(notes.PlanPosition)
     return {
         "format": 1,
         **head.as_data(),
         "mandate": head.goal,
         "rules": texts("rule"),
-        "user_messages": [
-            {"ref": n.detail["name"], "text": n.text, "whole": "length" not in n.detail}
-            | ({"answers": n.detail["answers"]} if "answers" in n.detail else {})
-            for n in facts.all("user")
-        ],
-        "plan": plan.detail["steps"] if plan else [],
-        "position": position.detail["step"] if position else None,
+        "user_messages": [_words_as_data(words) for words in facts.every(notes.UserWords)],
+        "plan": plan.steps if plan else [],
+        "position": position.step if position else None,
         "milestones": [
-            {"text": n.text, "verified": bool(n.detail.get("evidence")), "evidence": n.detail.get("evidence") or None}
-            for n in facts.all("milestone")
+            {"text": milestone.text, "verified": bool(milestone.evidence), "evidence": milestone.evidence or None}
+            for milestone in facts.every(notes.Milestone)
         ],
         "files_changed": texts("file"),
-        "artifacts": {note.text: note.detail["sha256"] for note in facts.all("artifact")},
+        "artifacts": {artifact.text: artifact.sha256 for artifact in facts.every(notes.Artifact)},
         "outside_effects": texts("effect"),
-        "decisions": [{"text": n.text, "reason": n.detail.get("reason", "")} for n in facts.all("decision")],
-        "assumptions": {note.text: note.detail["value"] for note in facts.all("assumption")},
+        "decisions": [{"text": decision.text, "reason": decision.reason} for decision in facts.every(notes.Decision)],
+        "assumptions": {assumed.text: assumed.value for assumed in facts.every(notes.Assumed)},
         "open_questions": texts("question"),
         "notes": texts("extra"),
         "last_calls": texts("call")[-6:],
@@ -254,6 +255,11 @@ def as_data(head: Head, facts: Facts) -> dict[str, Any]:
         "next_step": facts.text("next"),
         "left_to_recall": facts.omitted,
     }
+
+
+def _words_as_data(words: notes.UserWords) -> dict[str, Any]:
+    data = {"ref": words.name, "text": words.text, "whole": words.length is None}
+    return data if words.answers is None else data | {"answers": words.answers}
 
 
 def working_summary(facts: Facts) -> str:

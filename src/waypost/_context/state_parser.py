@@ -11,6 +11,7 @@ from typing import NamedTuple
 from waypost._base.errors import UsageError, warn
 from waypost._base.text import read_typed
 from waypost._context.state_file import HEADINGS, fenced
+from waypost._journal.notes import Artifact, Decision, Plan, PlanPosition, UserWords, renamed
 from waypost._journal.records import Note
 
 _KINDS = {title.casefold(): kind for kind, title in HEADINGS.items()} | {
@@ -201,13 +202,14 @@ def _unquoted(text: str) -> str:
 
 
 def _user_notes(items: list[str]) -> Iterator[Note]:
-    detail = {}
+    question = None
     for item in items:
         if asked := _ANSWERS.fullmatch(item):
-            detail = {"answers": _unquoted(asked[1])}
+            question = _unquoted(asked[1])
         else:  # the #N of a pointer would name another message here
-            yield Note("user", _POINTER.sub("Only the start of this message is known: ", item, count=1), detail)
-            detail = {}
+            text = _POINTER.sub("Only the start of this message is known: ", item, count=1)
+            yield UserWords(text, answers=question).stored()
+            question = None
 
 
 def _notes(kind: str, items: list[str]) -> Iterator[Note]:
@@ -215,8 +217,8 @@ def _notes(kind: str, items: list[str]) -> Iterator[Note]:
         return
     if kind == "plan":
         now = next((n for n, item in enumerate(items, 1) if not item.startswith("[done]")), len(items) + 1)
-        yield Note("plan", "", {"steps": [re.sub(r"^\[(done|now)\] ", "", item) for item in items]})
-        yield Note("position", "", {"step": now})
+        yield Plan(steps=[re.sub(r"^\[(done|now)\] ", "", item) for item in items]).stored()
+        yield PlanPosition(step=now).stored()
     elif kind in ("blocker", "next"):
         yield Note(kind, "; ".join(items))
     elif kind == "user":
@@ -231,11 +233,11 @@ def _note(kind: str, item: str) -> Note:
         return Note(kind, re.sub(r"^\[(verified|claimed)\] | \(evidence: .*\)$", "", item))
     if kind == "decision":
         text, _, reason = item.partition(" (because: ")
-        return Note(kind, text, {"reason": reason.removesuffix(")")})
+        return Decision(text, reason.removesuffix(")")).stored()
     if kind == "artifact":
         if digest := re.search(r"\s+sha256:([0-9a-f]+)$", item):
-            return Note(kind, _unquoted(item[: digest.start()]), {"sha256": digest[1]})
-        return Note(kind, _unquoted(item), {"sha256": ""})
+            return Artifact(_unquoted(item[: digest.start()]), digest[1]).stored()
+        return Artifact(_unquoted(item)).stored()
     if kind == "assumption":  # its check is code, which a file cannot carry
         return Note("extra", f"Assumed earlier, and not checked since: {item}")
     if kind == "call":  # a #N of the run that wrote the file would name another message here
@@ -286,6 +288,7 @@ def read_state_file(path: str | os.PathLike[str]) -> tuple[str, list[Note]]:
     goal = "\n\n".join(filter(str.strip, mandate))
     if not goal:
         raise UsageError(f"The state file {path} has no mandate. Add a '## Mandate' heading with the goal under it.")
-    for number, note in enumerate((note for note in notes if note.kind == "user"), 1):
-        note.detail = note.detail | {"name": f"given-{number}"}
+    of_the_user = [at for at, note in enumerate(notes) if note.kind == UserWords.KIND]
+    for number, at in enumerate(of_the_user, 1):
+        notes[at] = renamed(notes[at], f"given-{number}")
     return goal, notes

@@ -84,7 +84,7 @@ def _why_not_a_message(message: Json) -> str:
 
 
 def _why_not_content(content: Any) -> str:
-    if content is None or type(content) is str:
+    if content is None or type(content) in (str, bytes):
         return ""
     if type(content) is not list:
         return f"its content is a {type(content).__name__}"

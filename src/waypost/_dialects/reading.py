@@ -65,13 +65,10 @@ def refusal_in(message: Json) -> str:
     return text_in(message.get("refusal")) or text_in(blocks)
 
 
-def is_error(message: Json, provider_id: Any) -> bool:
-    """Whether a result reports a failure. Only Anthropic has a field for that."""
-    for block in dicts_in(message.get("content")):
-        if block.get("tool_use_id") == provider_id and block.get("is_error"):
-            return True
-    texts = [text for id, text in results_in(message) if id == provider_id]
-    return any(text.startswith(("Error", "[exit code", "[interrupted")) for text in texts)
+def is_flagged_as_error(message: Json, provider_id: Any) -> bool:
+    """Only Anthropic has a field for that."""
+    blocks = dicts_in(message.get("content"))
+    return any(block.get("tool_use_id") == provider_id and block.get("is_error") for block in blocks)
 
 
 def is_from_model(message: Json) -> bool:

@@ -2,24 +2,34 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 from msgspec import Struct
 from msgspec.structs import replace
 
 from waypost._effects.ledger import Known
 from waypost._effects.tools import AnyTool
-from waypost._journal.records import INTERRUPTED, NEW, UNSURE, Pending
+from waypost._journal import markers
+from waypost._journal.kinds import Hold, Stage
+from waypost._journal.records import Pending
 
-RUN = "run"  # commit an intent, then call the tool
-ADOPT = "adopt"  # take the outcome that the ledger has
-RECONCILE = "reconcile"  # ask the tool's `reconcile`
-REFUSE = "refuse"  # give the model an error; nothing has run
-TELL = "tell"  # tell the model that the outcome is unknown
-IN_DOUBT, REPEAT, NEEDS_APPROVAL = "in_doubt", "repeat", "needs_approval"  # hold for a person
-QUESTION, STALE = "question", "stale"
-_DOUBT = ", so its outcome is unknown"
+Verb = Literal[
+    "run",  # commit an intent, then call the tool
+    "adopt",  # take the outcome that the ledger has
+    "reconcile",  # ask the tool's `reconcile`
+    "refuse",  # give the model an error; nothing has run
+    "tell",  # tell the model that the outcome is unknown
+    Hold,  # wait for a person
+]
+RUN, ADOPT, RECONCILE, REFUSE, TELL = "run", "adopt", "reconcile", "refuse", "tell"
+IN_DOUBT: Hold = "in_doubt"
+REPEAT: Hold = "repeat"
+NEEDS_APPROVAL: Hold = "needs_approval"
+QUESTION: Hold = "question"
+STALE: Hold = "stale"
 
 
-class Facts(Struct, gc=False):
+class CallFacts(Struct, gc=False):
     tool: AnyTool | None
     problem: str = ""  # why it cannot be called: no such tool, bad arguments, a reply cut short
     missing: bool = False  # the tools that the run was advanced with lack it
@@ -35,53 +45,64 @@ def inherit(pending: Pending, recorded: Known, *, elsewhere: bool) -> Pending:
     """Make an effect that has no known outcome this call's own, with its key and its doubt."""
     if recorded.status not in ("begun", "unknown") or pending.cleared:
         return pending
-    if pending.stage == NEW or (elsewhere and pending.stage == INTERRUPTED and pending.effect == "external"):
-        stage = UNSURE if pending.effect == "external" else INTERRUPTED
-        reason = "another branch began it" if elsewhere else "an earlier call began the same action"
-        return replace(pending, stage=stage, key=recorded.key, began=pending.began or 1.0, reason=reason)
-    return pending
+    may_be_running_there = elsewhere and pending.stage == "interrupted" and pending.effect == "external"
+    if pending.stage != "new" and not may_be_running_there:
+        return pending
+    stage: Stage = "unsure" if pending.effect == "external" else "interrupted"
+    reason = "another branch began it" if elsewhere else "an earlier call began the same action"
+    began = pending.began or markers.BEGAN_ELSEWHERE
+    return replace(pending, stage=stage, key=recorded.key, began=began, reason=reason)
 
 
-def decide(facts: Facts) -> tuple[str, str]:
+def decide(facts: CallFacts) -> tuple[Verb, str]:
     """The next step, and the reason for it."""
-    tool, pending, recorded = facts.tool, facts.pending, facts.recorded
-    if recorded and (
-        recorded.status == "done" or (recorded.status == "denied" and pending and pending.id == recorded.call)
-    ):
-        return ADOPT, ""
-    if pending and pending.stage != NEW:
-        # Another branch's failure is not that of a retry made here.
-        settled = recorded if recorded and recorded.status != "begun" and not pending.cleared else None
-        if settled and (settled.key, settled.call) == (pending.key, pending.id):
-            return ADOPT, ""
+    pending = facts.pending
+    if facts.recorded and _is_its_outcome(facts.recorded, pending):
+        return "adopt", ""
+    if pending and pending.stage != "new":
         return _recover(facts, pending)
-    if facts.missing and pending and (pending.approved or pending.hold == NEEDS_APPROVAL):
-        return NEEDS_APPROVAL, "the tools given lack it: resume with them, or deny it"
-    if tool is None or facts.problem:
-        return REFUSE, facts.problem
+    if facts.missing and pending and (pending.approved or pending.hold == "needs_approval"):
+        return "needs_approval", "the tools given lack it: resume with them, or deny it"
+    if facts.tool is None or facts.problem:
+        return "refuse", facts.problem
     if facts.unaccounted and not (pending and pending.cleared):
-        return (
-            REPEAT,
-            f"another branch has {facts.unaccounted} call(s) of this tool that this one has not accounted for",
-        )
-    if facts.wants_approval and not (pending and pending.approved):
-        return NEEDS_APPROVAL, "it needs approval"
-    return RUN, ""
+        count = facts.unaccounted
+        return "repeat", f"another branch has {count} call(s) of this tool that this one has not accounted for"
+    return _run_if_approved(facts)
 
 
-def _recover(facts: Facts, pending: Pending) -> tuple[str, str]:
+def _is_its_outcome(recorded: Known, pending: Pending | None) -> bool:
+    if recorded.status == "done":
+        return True
+    if pending is None or pending.id != recorded.call:
+        return False
+    if recorded.status == "denied":
+        return True
+    # Another branch's failure is not that of a retry made here.
+    is_same_attempt = pending.stage != "new" and not pending.cleared and recorded.key == pending.key
+    return is_same_attempt and recorded.status != "begun"
+
+
+def _run_if_approved(facts: CallFacts) -> tuple[Verb, str]:
+    if facts.wants_approval and not (facts.pending and facts.pending.approved):
+        return "needs_approval", "it needs approval"
+    return "run", ""
+
+
+def _recover(facts: CallFacts, pending: Pending) -> tuple[Verb, str]:
     """The call began and has no outcome. The class recorded with its intent governs, not today's tool."""
-    tool, why = facts.tool, pending.reason.partition(_DOUBT)[0] or "it was interrupted"
+    tool = facts.tool
+    why = markers.cause_of_doubt(pending.reason) or "it was interrupted"
+    doubt = why + markers.IN_DOUBT
     if tool is None or facts.problem:
-        return IN_DOUBT, f"{why}{_DOUBT}, and the tools given cannot recover it ({facts.problem})"
+        return "in_doubt", f"{doubt}, and the tools given cannot recover it ({facts.problem})"
     if pending.effect == "external" and tool.reconcile:
         if facts.reconcile_error:
-            return IN_DOUBT, f"{why}{_DOUBT}, and reconcile failed ({facts.reconcile_error})"
+            return "in_doubt", f"{doubt}, and reconcile failed ({facts.reconcile_error})"
         if not facts.not_found:
-            return RECONCILE, ""
+            return "reconcile", ""
     elif pending.effect == "external":
-        return (TELL, why) if tool.on_doubt == "tell" else (IN_DOUBT, why + _DOUBT)
-    if pending.stage != INTERRUPTED:
-        return IN_DOUBT, why + _DOUBT
-    # An imported run, or another branch, may have begun it: that is no approval here.
-    return (NEEDS_APPROVAL, "it needs approval") if facts.wants_approval and not pending.approved else (RUN, "")
+        return ("tell", why) if tool.on_doubt == "tell" else ("in_doubt", doubt)
+    if pending.stage != "interrupted":
+        return "in_doubt", doubt
+    return _run_if_approved(facts)  # an imported run, or another branch, may have begun it: that is no approval here

@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 
 from waypost._base.errors import StoreDamaged, warn
 from waypost._dialects import results_in
+from waypost._journal.kinds import CallStatus
 from waypost._journal.reader import Journal, Span
 from waypost._journal.records import Effect, Record
 from waypost._storage.catalog import Point, RunRow
@@ -28,7 +29,7 @@ class Known(Struct):
     key: str
     call: str
     tool: str
-    status: str = "begun"  # until an outcome: done, failed, denied or unknown
+    status: Literal["begun"] | CallStatus = "begun"
     args: Any = None
     result: Any = None
     wrote: bool = False
@@ -47,7 +48,9 @@ def learn(known: dict[str, Known], run: int, records: Iterable[Record]) -> None:
         for line in record.effects:
             effect = known.get(line.key) or known.setdefault(line.key, Known(line.key, line.call, line.tool))
             if line.status == "begun":
-                effect.args, effect.unheld, effect.first = line.args, line.unheld, Point(run, record.seq)
+                effect.args = line.args
+                effect.unheld = line.unheld
+                effect.first = Point(run, record.seq)
             elif line.status == "again":
                 effect.retrying |= {run}
                 if effect.status == "failed":
@@ -56,12 +59,16 @@ def learn(known: dict[str, Known], run: int, records: Iterable[Record]) -> None:
                 effect.retrying -= {run}
                 # One branch's failure says nothing of another's retry, which may have landed.
                 if _RANK[line.status] > _RANK[effect.status] and not (line.status == "failed" and effect.retrying):
-                    effect.status, effect.result, effect.wrote = line.status, result_of(line, record), line.wrote
+                    effect.status = line.status
+                    effect.result = result_of(line, record)
+                    effect.wrote = line.wrote
 
 
 class Ledger:
     def __init__(self, journal: Journal, run: RunRow, head: int) -> None:
-        self._journal, self._run, self._head = journal, run, head
+        self._journal = journal
+        self._run = run
+        self._head = head
         self._lineage: list[Span] | None = None
         self._read_to: dict[int, int] = {}
         self._due = 0.0
@@ -87,7 +94,8 @@ class Ledger:
         try:
             learn(self.elsewhere, span.run, self._journal.records(span))
         except StoreDamaged as error:
-            key, name = f"damaged-{span.run}", self._journal.catalog.name(span.run)
+            key = f"damaged-{span.run}"
+            name = self._journal.catalog.name(span.run)
             if key not in self.elsewhere:
                 warn(f"Part of the shared ledger cannot be read, so the next outside effect will be held. {error}")
                 args = f"whatever the damaged checkpoints of run {name} did"
@@ -110,7 +118,8 @@ class Ledger:
         known: dict[str, Known] = {}
         points = self._journal.catalog.marked(self._run, mark)
         if within and points:
-            points = [point] if (point := self._journal.latest_in(self._journal.lineage(within), points)) else []
+            latest = self._journal.latest_in(self._journal.lineage(within), points)
+            points = [latest] if latest else []
         for point in sorted(points):
             record = self._journal.record(point)
             record.effects = record.effects[-1:]  # a marked line is the last of its record

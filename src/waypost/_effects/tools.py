@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Literal, ParamSpec, TypeVar, overload
 
 from waypost._base.errors import UsageError
+from waypost._journal.kinds import EffectClass
 
 if TYPE_CHECKING:
     from waypost._effects.signatures import Signature
 
 P = ParamSpec("P")
 R = TypeVar("R")
-EffectClass = Literal["read", "workspace", "idempotent", "external"]
 EFFECTS = ("read", "workspace", "idempotent", "external")
 OUTSIDE = ("idempotent", "external")  # the classes that no rewind undoes
 

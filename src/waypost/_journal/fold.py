@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,14 +10,12 @@ from msgspec.structs import replace
 
 from waypost._base.values import patch
 from waypost._dialects import ToolCall, answered, calls_in, join_results, text_of
+from waypost._journal.kinds import Status
+from waypost._journal.markers import GO_ON
 from waypost._journal.records import (
-    INTERRUPTED,
     MODEL,
-    NEW,
     RESULT,
-    RUNNING,
     TOOL,
-    UNSURE,
     USER,
     Folder,
     Note,
@@ -27,7 +26,7 @@ from waypost._journal.records import (
     Setup,
 )
 
-GO_ON = "[waypost] Your reply was cut off at the token limit. Continue exactly where it stopped."
+__all__ = ["GO_ON", "Fold", "branched"]
 
 
 class Fold:
@@ -63,11 +62,16 @@ class Fold:
 
     def _apply_rare(self, record: Record) -> None:
         if keyframe := record.keyframe:
-            self.messages, self.origins, self.notes = [], [], []
-            self.state, self.carried = keyframe.state, keyframe.carried
-            self.told, self.accounted = set(keyframe.told), set(keyframe.accounted)
+            self.messages = []
+            self.origins = []
+            self.notes = []
+            self.state = keyframe.state
+            self.carried = keyframe.carried
+            self.told = set(keyframe.told)
+            self.accounted = set(keyframe.accounted)
         if record.kind == "fork":
-            self.progress, self.folder = branched(self.progress), None
+            self.progress = branched(self.progress)
+            self.folder = None
         self.setup = record.setup or self.setup
         self.owner = record.owner or self.owner
         self.folder = record.folder or self.folder
@@ -81,15 +85,32 @@ class Fold:
             self.origins += origins
             return
         for message, origin in zip(messages, origins, strict=True):
-            at = len(self.messages)
             if origin == RESULT:
-                while at and self.origins[at - 1] not in (MODEL, TOOL):
-                    at -= 1
-                if at and self.origins[at - 1] == TOOL and (joined := join_results(self.messages[at - 1], message)):
-                    self.messages[at - 1] = joined
-                    continue
-            self.messages.insert(at, message)
-            self.origins.insert(at, TOOL if origin == RESULT else origin)
+                self._add_beside_results(message)
+            else:
+                self.messages.append(message)
+                self.origins.append(origin)
+
+    def _add_beside_results(self, result: Any) -> None:
+        at = len(self.messages)
+        while at and self.origins[at - 1] not in (MODEL, TOOL):
+            at -= 1
+        joined = join_results(self.messages[at - 1], result) if at and self.origins[at - 1] == TOOL else None
+        if joined:
+            self.messages[at - 1] = joined
+        else:
+            self.messages.insert(at, result)
+            self.origins.insert(at, TOOL)
+
+    def with_tree(self, tree: bytes | None) -> Fold:
+        """The same, with other files. It shares everything else."""
+        other = copy.copy(self)
+        other.progress = replace(self.progress, tree=tree)
+        return other
+
+    def undelivered(self) -> list[str]:
+        """The user's messages that wait for the open calls to be settled."""
+        return [text for origin, text in self.progress.inbox if origin == USER]
 
     def open_calls(self) -> list[ToolCall]:
         """The calls of the last reply that have no result yet."""
@@ -116,13 +137,11 @@ class Fold:
         progress = self.progress
         if progress.setback:
             return True
-        if (
-            self.origins
-            and (self.origins[-1] != MODEL or progress.ending == "pause" or progress.asks)
-            and not self._at_rest()
-        ):
+        if not self.origins or self._at_rest():
+            return bool(self.undelivered())
+        if self.origins[-1] != MODEL or progress.ending == "pause" or progress.asks:
             return True
-        return any(origin == USER for origin, _ in self.progress.inbox)
+        return bool(self.undelivered())
 
     def _at_rest(self) -> bool:
         return self.progress.answer is not None and len(self.messages) == self.progress.reply_at
@@ -145,18 +164,18 @@ class Fold:
 def branched(progress: Progress) -> Progress:
     """The progress that a fork or rewind starts with."""
     pending = tuple(_reopened(pending, progress.tree) for pending in progress.pending)
-    status = progress.status if progress.status in ("done", "waiting") else "active"
+    status: Status = progress.status if progress.status in ("done", "waiting") else "active"
     return replace(progress, status=status, pending=pending, restoring=None)
 
 
 def _reopened(pending: Pending, tree: bytes | None) -> Pending:
-    if pending.stage == NEW:
-        return replace(pending, cleared=False)
     pending = replace(pending, cleared=False)
-    if pending.stage not in (RUNNING, INTERRUPTED):
+    if pending.stage not in ("running", "interrupted"):
         return pending
     if pending.effect == "external":  # the branch that began it may be running it still
-        return replace(pending, stage=UNSURE, reason="it was under way at the checkpoint that this branch starts from")
+        return replace(
+            pending, stage="unsure", reason="it was under way at the checkpoint that this branch starts from"
+        )
     if pending.before != tree:
-        return replace(pending, stage=UNSURE, reason="the files of this checkpoint hold its half-done work")
-    return replace(pending, stage=INTERRUPTED)
+        return replace(pending, stage="unsure", reason="the files of this checkpoint hold its half-done work")
+    return replace(pending, stage="interrupted")

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from waypost._base.values import Edit
+
+if TYPE_CHECKING:
+    from waypost._journal.kinds import EffectClass, Ending, Hold, Kind, LineStatus, ResumeAt, Setback, Stage, Status
+
+    HoldOrNone = Hold | Literal[""]
+else:  # a later release's words must still decode, so that its runs are refused by their format and not as damaged
+    EffectClass = Ending = HoldOrNone = Kind = LineStatus = ResumeAt = Setback = Stage = Status = str
 
 # Where a message came from: one character each.
 USER, MODEL, TOOL, WAYPOST = "u", "m", "t", "w"
@@ -20,13 +27,10 @@ COMMAND = "command"  # the settings of `waypost run` and `submit`, which are reu
 EPISODE = "episode"  # an episode's facts
 
 # How far a pending call has come.
-NEW = "new"  # not begun
-RUNNING = "running"  # its intent is committed
-INTERRUPTED = "interrupted"  # it stopped with no outcome, and its class may recover it
-UNSURE = "unsure"  # it has no outcome, and only a person may have it run again
-
-# Why the last reply does not count as the model's turn.
-Setback = Literal["", "refused", "broken", "empty", "cut", "cut_silent", "truncated", "unrunnable", "invalid"]
+NEW: Stage = "new"  # not begun
+RUNNING: Stage = "running"  # its intent is committed
+INTERRUPTED: Stage = "interrupted"  # it stopped with no outcome, and its class may recover it
+UNSURE: Stage = "unsure"  # it has no outcome, and only a person may have it run again
 
 
 class Stored(Struct, array_like=True, omit_defaults=True, gc=False):
@@ -38,13 +42,13 @@ class Pending(Stored):
 
     id: str
     tool: str
-    stage: str = NEW
+    stage: Stage = "new"
     key: str = ""
-    effect: str = "external"
+    effect: EffectClass = "external"
     began: float = 0.0  # nonzero once the ledger has its key
     recovers: bool = False  # can be settled after a crash without a person
     before: bytes | None = None  # the tree when it began
-    hold: str = ""  # why it waits for a person, as `OpenCall.status`
+    hold: HoldOrNone = ""  # why it waits for a person, as `OpenCall.status`
     reason: str = ""
     approved: bool = False
     cleared: bool = False  # a person said to run it, doubt or repeat notwithstanding
@@ -71,8 +75,8 @@ StoredPart = str | Attachment | dict[str, Any]
 class Progress(Stored):
     """Where the run stands. It is small, so every record has all of it."""
 
-    status: str = "active"  # or waiting, paused, failed, done
-    resume_at: str = "model"  # or calls, person, end
+    status: Status = "active"
+    resume_at: ResumeAt = "model"
     turn: int = 0
     reply: str = ""  # names the last reply; empty if its calls are history and must not run
     reply_at: int = 0  # the index of its first message
@@ -82,7 +86,7 @@ class Progress(Stored):
     output_tokens: int = 0
     context_tokens: int = 0  # the context's size as last reported by the provider,
     measured: int = 0  # and how many messages that covered
-    ending: str = ""  # "cut" if the last reply hit its token limit, "pause" if the model means to go on
+    ending: Ending = ""
     inbox: tuple[tuple[str, str], ...] = ()  # (origin, text), delivered once no call is open
     restoring: tuple[bytes, bytes] | None = None  # (from, to) while the folder is in between
     background: tuple[str, ...] = ()  # commands that this owner has left running
@@ -107,6 +111,36 @@ class Progress(Stored):
         """None unless every reply had a price."""
         return None if self.unpriced or not self.cost else round(self.cost, 9)
 
+    def with_spending_of(self, later: Progress) -> Progress:
+        """Going back refunds nothing."""
+        return replace(
+            self,
+            input_tokens=later.input_tokens,
+            output_tokens=later.output_tokens,
+            cost=later.cost,
+            unpriced=later.unpriced,
+        )
+
+    def for_next_context(self, opening_messages: int, answer: str | None) -> Progress:
+        return replace(
+            self,
+            context=self.context + 1,
+            context_turn=self.turn,
+            reply_at=opening_messages,
+            answer=answer,
+            reply="",
+            ending="",
+            context_tokens=0,
+            measured=0,
+            asks=0,
+            prompt_tokens=0,
+            prefix=b"",
+            reasoning_from=0,
+            setback="",
+            setbacks=0,
+            container="",
+        )
+
     def keep_spending_of(self, later: Progress) -> None:
         """Going back refunds nothing."""
         self.input_tokens = later.input_tokens
@@ -127,7 +161,7 @@ class Setup(Stored):
     deadline: float | None = None
     hold_repeats: bool = True
     versions: dict[str, str] = {}  # format, model, tools, policy, and whatever a feature adds
-    options: dict[str, Any] = {}  # plain data that a feature records, under its own name
+    options: dict[str, Any] = {}  # read and written through `extensions.py`
     metadata: dict[str, Any] = {}  # the user's
     cost_budget: float | None = None
     instructions: str = ""  # what an `Agent` adds to the system prompt
@@ -166,7 +200,7 @@ class Effect(Stored):
     """A line of the ledger. The lines of one effect share its `key`."""
 
     key: str
-    status: str  # begun, again, then done, failed, denied or unknown
+    status: LineStatus
     call: str
     tool: str
     message: int = -1  # which of the record's messages has the result,
@@ -177,7 +211,7 @@ class Effect(Stored):
 
 
 class Note(Stored):
-    """A change to the working state, which is the fold of these."""
+    """A change to the working state, which is the fold of these. Read and make them through `notes.py`."""
 
     kind: str
     text: str = ""
@@ -205,7 +239,7 @@ class StoredMedia(Stored):
 
 class Record(Stored):
     seq: int
-    kind: str
+    kind: Kind
     time: float
     progress: Progress | None = None  # absent only from a fork, which takes its parent's
     messages: list[Any] = []

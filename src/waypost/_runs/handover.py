@@ -18,13 +18,14 @@ from waypost._base.machine import private_opener
 from waypost._base.text import sendable
 from waypost._base.values import freeze
 from waypost._context import state_file
-from waypost._context.entries import SUMMARY_REQUEST, Entry, is_system
+from waypost._context.entries import Utterance, is_system
 from waypost._context.facts import Facts, gather
 from waypost._context.sizes import estimate, window_of
 from waypost._dialects import results_in, text_of, user_message
 from waypost._dialects.complaints import complaint_of
 from waypost._effects.results import LEAST_SHOWN
 from waypost._journal.fold import GO_ON
+from waypost._journal.markers import SUMMARY_REQUEST
 from waypost._journal.records import FRAMEWORK, MODEL, USER, WAYPOST, Keyframe, Note, Setup
 from waypost._runs.session import Session
 from waypost._runs.views import state_head
@@ -274,9 +275,9 @@ def _system_messages(session: Session) -> list[Any]:
     return [user_message(text_of(m)) for m in found] if session.options.get("dialect") == "anthropic" else found
 
 
-def _unanswered(entries: list[Entry], limit: int | None) -> list[Entry]:
+def _unanswered(entries: list[Utterance], limit: int | None) -> list[Utterance]:
     """What the model has yet to respond to follows STATE.md as messages, if there is room."""
-    last: list[Entry] = []
+    last: list[Utterance] = []
     room = (limit or 100_000) * 0.3
     for entry in reversed(entries):
         if entry.kind in ("model", "result", "system") or (room := room - estimate(entry.text)) < 0:
@@ -286,7 +287,7 @@ def _unanswered(entries: list[Entry], limit: int | None) -> list[Entry]:
     return last[::-1]
 
 
-def _fingerprint(entries: list[Entry], tree: bytes | None) -> str:
+def _fingerprint(entries: list[Utterance], tree: bytes | None) -> str:
     """The same for two contexts that did the same things; empty for one that did nothing.
 
     What a model says beside its calls does not count: it never says the same twice.

@@ -10,10 +10,10 @@ from waypost._base.codec import encode
 from waypost._base.errors import UsageError
 from waypost._base.text import sendable
 from waypost._base.values import freeze
-from waypost._context.entries import ANSWER_FOLLOWS
 from waypost._dialects import Json, Reply, answered, dialect_of, is_from_model, plain, read_response
 from waypost._dialects.intake import check_message, check_same_dialect
 from waypost._effects.decide import QUESTION, STALE
+from waypost._journal.markers import ANSWER_FOLLOWS
 from waypost._journal.records import NEW, TOOL, USER, Note
 from waypost._runs import content, replies
 from waypost._runs.options import Content

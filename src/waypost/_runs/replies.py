@@ -8,7 +8,8 @@ from waypost._base.errors import warn
 from waypost._context.sizes import is_truncated
 from waypost._dialects import DIALECTS, Json, Reply, calls_in, dialect_of, text_of
 from waypost._dialects.reading import refusal_in
-from waypost._journal.records import MODEL, Note, Setback
+from waypost._journal.kinds import Setback
+from waypost._journal.records import MODEL, Note
 from waypost._runs import handover
 from waypost._runs.session import Session
 from waypost._runs.watching import tell

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from waypost._base.errors import ModelRefused, WaypostError
 from waypost._dialects import user_message
 from waypost._journal.fold import GO_ON
-from waypost._journal.records import MODEL, WAYPOST, Setback
+from waypost._journal.kinds import Setback
+from waypost._journal.records import MODEL, WAYPOST
 from waypost._runs import handover
 from waypost._runs.replies import last_setback
 from waypost._runs.session import Session

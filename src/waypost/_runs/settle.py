@@ -20,7 +20,7 @@ from waypost._base.values import LEAVES
 from waypost._dialects import ToolCall
 from waypost._dialects.media import Media, Part, why_unsendable
 from waypost._effects import decide as verbs
-from waypost._effects.decide import Facts, decide, inherit
+from waypost._effects.decide import CallFacts, decide, inherit
 from waypost._effects.invoke import Invocation, Outcome
 from waypost._effects.ledger import Known
 from waypost._effects.results import LEAST_SHOWN, as_data, show
@@ -57,7 +57,7 @@ class Job:
                 self.arguments = tool._signature.bind(call.args) if call.dialect else call.args
             except BadArguments as error:
                 problem = str(error)
-        self.facts = Facts(tool, problem)
+        self.facts = CallFacts(tool, problem)
 
     def context(self, session: Session) -> Call:
         folder = session.workspace.path if session.workspace else None

@@ -6,6 +6,7 @@ import os
 from collections import defaultdict
 from functools import partial
 from pathlib import Path
+from typing import Final
 
 from msgspec.structs import replace
 
@@ -22,7 +23,7 @@ from waypost._storage.leases import Lease
 from waypost._storage.maintenance import Maintenance
 from waypost._upkeep.roots import covers, frames_of, inherited_spans, merged
 
-ERASED = "erased"  # the kind of a record that keeps nothing but its ledger lines
+ERASED: Final = "erased"  # the kind of a record that keeps nothing but its ledger lines
 
 
 def delete(storage: Storage, run: RunRow, lease: Lease, made: Path) -> None:

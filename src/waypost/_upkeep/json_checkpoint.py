@@ -22,12 +22,14 @@ from waypost._base.values import freeze
 from waypost._dialects import DIALECTS, answered, dialect_of, is_from_model, text_of
 from waypost._dialects.media import Media, Part
 from waypost._effects.ledger import Known, Ledger, learn
+from waypost._journal.extensions import portable
 from waypost._journal.fold import Fold
+from waypost._journal.kinds import Stage
+from waypost._journal.notes import Decision, foreign_decision, particulars
 from waypost._journal.reader import Journal
 from waypost._journal.records import (
     MODEL,
     TOOL,
-    UNSURE,
     USER,
     Attachment,
     Effect,
@@ -42,12 +44,11 @@ from waypost._journal.records import (
 from waypost._storage.catalog import Point, RunRow
 from waypost._storage.database import FIRST_FORMAT
 from waypost._upkeep.deleting import ERASED
-from waypost._upkeep.run_import import LOCAL_OPTIONS, MALFORMED, Arrival, Outline, Refused
+from waypost._upkeep.run_import import MALFORMED, Arrival, Outline, Refused
 
 VERSION = 1
 MAX_BYTES = 256 << 20
 _TAG = "$waypost"  # marks a value that JSON lacks
-_RESERVED = ("name", "gone")  # in a note's detail, these replace or remove another note
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -108,11 +109,11 @@ def document(journal: Journal, run: RunRow, point: Point, budget_left: dict[str,
             if record.kind == "handover":  # it repeats earlier notes
                 continue
             for note in record.notes:
-                if note.kind == "decision":
-                    decisions.append({"decision": note.text, **note.detail})
+                if note.kind == Decision.KIND:
+                    decisions.append({"decision": note.text, **particulars(note)})
     marks = journal.catalog.family_marks(run)
     sent = [name for name, at in marks if name.startswith("sent:") and journal.latest_in(lineage, [at])]
-    options = {name: value for name, value in setup.options.items() if name not in LOCAL_OPTIONS}
+    options = portable(setup)
     versions = setup.versions | {"format": str(FIRST_FORMAT)}  # the document has its images inline
     pending = [asdict(replace(p, before=None, stage=_without_files(p, progress))) for p in progress.pending]
     ours = {
@@ -122,7 +123,7 @@ def document(journal: Journal, run: RunRow, point: Point, budget_left: dict[str,
         "setup": asdict(replace(setup, options=options, versions=versions)),
         "progress": asdict(replace(progress, tree=None, restoring=None, inbox_parts=_inline_inbox(journal, fold)))
         | {"pending": pending},
-        "notes": [[note.kind, note.text, note.detail] for note in fold.notes],
+        "notes": [[note.kind, note.text, particulars(note)] for note in fold.notes],
         "carried": fold.carried,
         "told": sorted(fold.told),
         "accounted": sorted(fold.accounted | own.keys()),
@@ -165,9 +166,9 @@ def _inline_inbox(journal: Journal, fold: Fold) -> tuple[tuple[str, list[StoredP
     return tuple(inline)
 
 
-def _without_files(pending: Pending, progress: Progress) -> str:
+def _without_files(pending: Pending, progress: Progress) -> Stage:
     """A call that was under way cannot be undone where its files are not."""
-    return UNSURE if pending.began and progress.tree else pending.stage
+    return "unsure" if pending.began and progress.tree else pending.stage
 
 
 def _ledger(journal: Journal, run: RunRow, marks: list[tuple[str, Point]]) -> list[_Line]:
@@ -339,12 +340,10 @@ def _struct(kind: type[Any], fields: dict[str, Any]) -> Any:
 
 def _decision(entry: Any) -> Note:
     if type(entry) is not dict:
-        return Note("decision", str(entry))
-    detail = {
-        str(key): str(value) if key == "reason" else value for key, value in entry.items() if key not in _RESERVED
-    }
-    text = next((detail.pop(key) for key in ("decision", "text", "action") if key in detail), None)
-    return Note("decision", str(entry)) if text is None else Note("decision", str(text), detail)
+        return foreign_decision(str(entry), {})
+    fields = {str(key): str(value) if key == "reason" else value for key, value in entry.items()}
+    text = next((fields.pop(key) for key in ("decision", "text", "action") if key in fields), None)
+    return foreign_decision(str(entry), {}) if text is None else foreign_decision(str(text), fields)
 
 
 def _progress_of(messages: list[Any], origins: str, earlier: Progress) -> Progress:
@@ -359,7 +358,7 @@ def _progress_of(messages: list[Any], origins: str, earlier: Progress) -> Progre
     fold.progress = progress
     reason = "it was open in the imported checkpoint"
     progress.pending = tuple(
-        Pending(call.id, call.tool, UNSURE, os.urandom(16).hex(), began=time.time(), reason=reason)
+        Pending(call.id, call.tool, "unsure", os.urandom(16).hex(), began=time.time(), reason=reason)
         for call in fold.open_calls()
     )
     if progress.pending:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -15,10 +15,12 @@ from waypost._base.text import sendable
 from waypost._base.values import freeze
 from waypost._context.facts import Facts
 from waypost._effects.ledger import result_of
+from waypost._journal.extensions import portable
 from waypost._journal.fold import branched
 from waypost._journal.frames import FrameWriter
+from waypost._journal.kinds import CallStatus, Status
 from waypost._journal.reader import Journal
-from waypost._journal.records import COMMAND, EPISODE, ORIGINS, RESULT, Progress, Record, roots
+from waypost._journal.records import ORIGINS, RESULT, Progress, Record, roots
 from waypost._storage import Storage
 from waypost._storage.blobs import HASH_BYTES, Batch, Swept
 from waypost._storage.catalog import SEQS, Point, Row
@@ -26,10 +28,8 @@ from waypost._storage.database import FIRST_FORMAT, FORMAT, RUN_FORMATS
 from waypost._upkeep.deleting import ERASED
 from waypost._upkeep.roots import attached
 
-# What names files to load, folders to write, or rights, on the machine that recorded it.
-LOCAL_OPTIONS = (COMMAND, EPISODE)
-_STATUSES = ("active", "waiting", "paused", "failed", "done")
-_LINES = ("begun", "again", "done", "failed", "denied", "unknown")
+_STATUSES = get_args(Status)
+_LINES = ("begun", "again", *get_args(CallStatus))
 _LATEST_TIME = 1e11
 _MOST_MEDIA_BYTES = 1 << 30
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
@@ -202,7 +202,7 @@ def _disarmed(record: Record, disarm: Callable[[bytes], bytes]) -> Record:
     setup = record.setup
     progress = record.progress
     if setup:
-        setup = replace(setup, options={k: v for k, v in setup.options.items() if k not in LOCAL_OPTIONS})
+        setup = replace(setup, options=portable(setup))
     if progress:
         ends = progress.restoring
         calls = branched(progress).pending  # as in a fork, the original may be running them still

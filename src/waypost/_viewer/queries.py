@@ -12,7 +12,8 @@ from msgspec import Meta, Struct
 from waypost._base.errors import StoreDamaged, UsageError
 from waypost._base.text import clip, printable
 from waypost._base.values import spell
-from waypost._dialects import calls_in, is_error, results_in, text_of
+from waypost._context.entries import is_error
+from waypost._dialects import calls_in, results_in, text_of
 from waypost._dialects.reading import media_in
 from waypost._effects.ledger import Known, Ledger, learn
 from waypost._journal.fold import Fold

@@ -1,0 +1,139 @@
+"""What features record in `Setup.options`: each has a key, and a shape that grows only by optional fields."""
+
+from __future__ import annotations
+
+import pkgutil
+from typing import Any, Generic, Literal, NamedTuple, TypedDict, TypeVar
+
+from waypost._journal.records import Setup
+
+T = TypeVar("T")
+Role = Literal["folder_policy", "loop_policy", "before_gc"]
+
+
+class Extension(Generic[T]):
+    """One feature's place in a run's setup.
+
+    Args:
+        is_local: It names files, folders or rights on the machine that recorded it, so no export carries it.
+        plugs_in: For each role, the `module:name` of what the core is to use for a run that has this extension.
+            It is a name because the core cannot import a feature, yet any command may open that feature's run.
+    """
+
+    def __init__(self, key: str, *, is_local: bool = False, plugs_in: dict[Role, str] | None = None) -> None:
+        self.key = key
+        self.is_local = is_local
+        self.plugs_in = plugs_in or {}
+        _ALL.append(self)
+
+    def of(self, setup: Setup) -> T | None:
+        value: T | None = setup.options.get(self.key)
+        return value
+
+    def entry(self, value: T) -> dict[str, Any]:
+        """For the `_recorded` option of a run that is being opened."""
+        return {self.key: value}
+
+
+_ALL: list[Extension[Any]] = []
+
+
+class CommandSettings(TypedDict, total=False):
+    """The flags of `waypost run` and `submit`, which are reused unless given again."""
+
+    model: str
+    tools: list[str]
+    allow_shell: bool
+    max_turns: int
+    max_tokens: int
+    max_cost: float
+    deadline: float
+    reply_tokens: int
+    tool_timeout: float
+    checkpoint: str
+    env_file: str
+    secret: list[str]
+    context_window: int
+    handover_turns: int
+    archive: str
+
+
+class StoredEpisode(TypedDict, total=False):
+    """The fields of `EpisodeFacts` that are read without it."""
+
+    baseline: str
+    recipe: dict[str, Any] | None
+    secrets: list[str]
+    state: str
+    trace: str
+
+
+class VerdictBrief(TypedDict):
+    status: str
+    score: float | None
+    ref: str  # of the whole verdict, in hex
+
+
+class AttemptIdentity(TypedDict):
+    id: str  # the evaluation's
+    task: str
+    attempt: int
+
+
+class AttemptEnding(TypedDict, total=False):
+    """How and when an attempt's agent stopped."""
+
+    stopped: str
+    agent_exit_code: int | None
+    agent_log: str
+    error: str
+    seconds: float
+    retries: int
+    trace: str  # of the run that this is about: a fork has another
+
+
+class ImportedFrom(TypedDict):
+    format: str
+    file: str
+
+
+class ClaudeSession(NamedTuple):
+    """Stored as a list."""
+
+    project_key: str
+    session_id: str
+
+
+COMMAND = Extension[CommandSettings]("command", is_local=True)
+# The name of the framework whose loop drives the run.
+FRAMEWORK = Extension[str]("framework", plugs_in={"loop_policy": "waypost.integrations._loop_policy:FrameworkLoop"})
+EPISODE = Extension[StoredEpisode](
+    "episode",
+    is_local=True,
+    plugs_in={
+        "folder_policy": "waypost._episodes.folder_policy:EpisodeFolder",
+        "before_gc": "waypost._episodes.expiry:delete_expired",
+    },
+)
+EPISODE_VERDICT = Extension[VerdictBrief]("episode_verdict")
+EVALUATION = Extension[AttemptIdentity]("evaluation")
+ATTEMPT_ENDED = Extension[AttemptEnding]("attempt_ended")
+IMPORTED = Extension[ImportedFrom]("imported")
+THREAD_ID = Extension[str]("thread_id")  # LangGraph's, where that cannot be a run's id
+CLAUDE_SESSION = Extension[list[str]]("claude")  # as `ClaudeSession`
+
+
+def with_entries(setup: Setup, entries: dict[str, Any]) -> dict[str, Any]:
+    return setup.options | entries
+
+
+def portable(setup: Setup) -> dict[str, Any]:
+    """The options without those that hold only on the machine that recorded them."""
+    local = {extension.key for extension in _ALL if extension.is_local}
+    return {key: value for key, value in setup.options.items() if key not in local}
+
+
+def plugged_in(role: Role, setup: Setup | None = None) -> list[Any]:
+    """What the run's extensions give for the role; with no `setup`, what any extension gives."""
+    extensions = [extension for extension in _ALL if setup is None or extension.key in setup.options]
+    return [pkgutil.resolve_name(extension.plugs_in[role]) for extension in extensions if role in extension.plugs_in]
