@@ -23,8 +23,8 @@ from waypost._base.errors import (
     UsageError,
     WaypostError,
 )
+from waypost._runs.api.store import Store
 from waypost._runs.options import Assumption, Budget, Policy
-from waypost._runs.store import Store
 
 if TYPE_CHECKING:
     from waypost._agent.agent import Agent
@@ -43,10 +43,10 @@ if TYPE_CHECKING:
     from waypost._evals.agents import Attempt
     from waypost._evals.evaluation import EvaluationProgress, evaluate
     from waypost._fleet.fleet import Fleet
-    from waypost._runs.aio import AsyncRun, AsyncStore
-    from waypost._runs.log import Checkpoint
-    from waypost._runs.run import Run
-    from waypost._runs.views import RunView
+    from waypost._runs.api.aio import AsyncRun, AsyncStore
+    from waypost._runs.api.log import Checkpoint
+    from waypost._runs.api.run import Run
+    from waypost._runs.api.views import RunView
     from waypost._runtimes.spec import SandboxGone
 
 __all__ = [
@@ -102,10 +102,10 @@ _LAZY = {
     "_agent.events": ["Event"],
     "_dialects.media": ["Media"],
     "_effects.tools": ["Call", "Tool", "tool"],
-    "_runs.aio": ["AsyncRun", "AsyncStore"],
-    "_runs.run": ["Run"],
-    "_runs.log": ["Checkpoint"],
-    "_runs.views": ["RunView"],
+    "_runs.api.aio": ["AsyncRun", "AsyncStore"],
+    "_runs.api.run": ["Run"],
+    "_runs.api.log": ["Checkpoint"],
+    "_runs.api.views": ["RunView"],
     "_episodes.agent": ["EpisodeAgent"],
     "_evals.agents": ["Attempt"],
     "_evals.evaluation": ["EvaluationProgress", "evaluate"],

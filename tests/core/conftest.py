@@ -1,6 +1,6 @@
 import pytest
 
-from waypost._runs import settle
+from waypost._runs.calls import settle
 
 
 @pytest.fixture(autouse=True)

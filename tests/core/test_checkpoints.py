@@ -160,7 +160,7 @@ class TestValues:
             run.state["rows"][2500]["n"] = -1
             run.state["rows"].append(None)
             run.state["text"] += "!"
-            assert len(repr(run._session._edits())) < 200
+            assert len(repr(run._session.draft.edits())) < 200
 
 
 class TestVersions:
@@ -193,7 +193,7 @@ class TestVersions:
 
     def test_a_run_in_another_format_is_refused_by_name(self, store):
         with store.run("r", state_version=2) as run:
-            run._session.stage_version("format", "99")
+            run._session.draft.set_version("format", "99")
             run.checkpoint()
         with pytest.raises(WaypostError, match=r"format 99.*Upgrade"):
             store.run("r", state_version=2)
@@ -235,7 +235,8 @@ class TestPolicies:
         with store.run("r", goal="Go.", policy=Policy(every_seconds=600)) as run:
             call(run, look)
             assert run.seq == 1
-            run._session.saved_at -= 601
+            saved = run._session.saved
+            run._session.saved = saved._replace(time=saved.time - 601)
             call(run, look)
             assert run.seq == 2
 
@@ -271,7 +272,7 @@ class TestBudgets:
 
         with pytest.raises(RunPaused, match="deadline"), store.run("r", goal="Go.", budget=Budget(seconds=600)) as run:
             run.append(reply(("slow", {}), ("pay", {})))
-            run._session.stage_setup(deadline=time.time() + 1)
+            run._session.draft.change_setup(deadline=time.time() + 1)
             run.advance([slow, pay])
         assert results(store.read("r")) == ["landed"]
         with store.run("r", budget=Budget(seconds=600)) as run:

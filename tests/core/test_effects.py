@@ -421,6 +421,7 @@ class TestDeclaring:
         assert ship(None, Address(town="a"), 2).town == "aa"
         with store.run("r", goal="Go.", dialect="anthropic") as run:
             (schema,) = run.request([ship])["tools"]
+        with store.run("s", goal="Go.") as run:
             assert call(run, ship, to={"town": "b"}, boxes="3") == '{"town": "bbb"}'
         assert (schema["name"], schema["description"]) == ("ship", "Send boxes.")
         assert schema["input_schema"]["required"] == ["to"] and list(schema["input_schema"]["properties"]) == [

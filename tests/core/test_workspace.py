@@ -14,7 +14,7 @@ import waypost
 from support.core import Crash, crash_in, needs, resumed
 from support.tools import folder_content, wait_until
 from waypost import RunWaiting, UsageError, WaypostError, tool
-from waypost._runs import files
+from waypost._runs.folder import attach
 from waypost._workspace import scan
 from waypost._workspace import workspace as workspaces
 
@@ -191,7 +191,7 @@ class TestBetweenOwners:
     def test_a_stale_copy_or_a_power_cut_needs_a_choice(self, store, workspace, monkeypatch, cause, choice, kept):
         save(store, workspace, a="ours")
         if cause == "restarted":
-            monkeypatch.setattr(files, "boot_id", lambda: "another boot")
+            monkeypatch.setattr(attach, "boot_id", lambda: "another boot")
         else:
             workspace = shutil.copytree(workspace, workspace.with_name("copy"))
         write(workspace, {"a": "theirs"})
@@ -215,7 +215,7 @@ class TestBetweenOwners:
         assert resumed(store, scribble, deps="calm") == "finished" and (workspace / "mine").exists()
 
     def test_work_done_after_the_owner_died_is_not_put_back(self, store, workspace, monkeypatch):
-        monkeypatch.setattr(files, "_LATE_SECONDS", 0.05)
+        monkeypatch.setattr(attach, "_LATE_SECONDS", 0.05)
         crash_in(store, scribble, workspace=workspace)
         died = store._storage.db.query("SELECT beat FROM leases")[0][0]
         wait_until(

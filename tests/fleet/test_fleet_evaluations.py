@@ -137,7 +137,7 @@ def test_a_stored_evaluation_cannot_name_a_path_or_a_module_of_the_worker(store,
     with store.run(id) as run:
         if named in ("file", "mode"):
             files = {str(outside): (0o644, b"")} if named == "file" else {"steps": (0o4755, b"")}
-            ref = run._session.keep(msgspec.msgpack.encode(files))
+            ref = run._session.draft.keep(msgspec.msgpack.encode(files))
             plan.tasks["one"] = msgspec.structs.replace(plan.tasks["one"], files=ref)
         run.state = plan.as_state() | ({"agent": {"model": "planted:x"}} if named == "module" else {})
     if named == "folder":

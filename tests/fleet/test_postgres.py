@@ -331,7 +331,7 @@ def test_gc_spares_another_machines_pack_for_a_day(request, kind, machine):
     writer, keeper = machine("writer"), machine("keeper")
     run = writer.run("r", goal="Write.")
     for waited in (0, 2 * 86400):
-        ref = run._session.keep(content := os.urandom(100))
+        ref = run._session.draft.keep(content := os.urandom(100))
         run._session.batch.flush()
         keeper._storage.db.execute("UPDATE packs SET made = made - ?", (waited,))
         assert keeper.gc().leftovers == bool(waited)

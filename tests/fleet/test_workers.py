@@ -263,7 +263,7 @@ def test_cancel_and_a_budget_pause_and_submit_carries_on(store, fleet):
         """Take a while."""
         calls.append(1)
         inside.set()
-        wait_until(lambda: len(calls) > 1 or call._session.stop_reason)
+        wait_until(lambda: len(calls) > 1 or call._session.stop.reason)
         return "ok"
 
     with working(store, [Reply(calls=[("slow", {})])] * 3, [slow]):
@@ -298,7 +298,7 @@ def test_a_cancel_in_the_middle_of_a_call(store, fleet, way, status):
         else:
             workflow = fleet._workflow_id(call._session.run)
             fleet._temporal.call(lambda client: client.get_workflow_handle(workflow).cancel())
-        return wait_until(lambda: call._session.stop_reason)
+        return wait_until(lambda: call._session.stop.reason)
 
     with working(store, [Reply(calls=[("slow", {})]), "Done."], [slow]):
         fleet.submit("r", goal="Go.")
@@ -369,7 +369,7 @@ def step(call: waypost.Call, n: int) -> str:
     "Do a step."
     with open("steps", "a") as world:
         world.write(f"{n} {os.getpid()}\\n")
-    while n == 1 and not call._session.stop_reason:
+    while n == 1 and not call._session.stop.reason:
         time.sleep(0.01)
     (call.workspace / str(n)).touch()
     return "ok"

@@ -148,7 +148,7 @@ def test_set_ups_that_cannot_keep_the_promise_are_refused(serve, store, session)
     waypost.Agent("openai:m", store=store).run("own", goal="Go.")
     with pytest.raises(waypost.UsageError, match="belongs to another loop"):
         asyncio.run(run(agent, "Go.", session=WaypostSession(store, "own")))
-    assert "framework" not in store.read("own")._recorded
+    assert "framework" not in store.read("own")._fold.setup.options
     with pytest.raises(waypost.UsageError, match="LocalShellTool"):
         asyncio.run(run(Agent(name="a", model="m", tools=[LocalShellTool(print)]), "Go.", session=session))
 

@@ -107,7 +107,7 @@ def test_sockets_and_ignored_files_stay(store, workspace, monkeypatch):
 
 READ_ONLY = """
 import os, pathlib, sys, waypost, waypost._workspace.git, waypost._upkeep.deleting, waypost._runtimes.orphans
-from waypost._runs import branches, files, sandboxed
+import waypost._runs.branches.fork, waypost._runs.branches.rewind
 root = pathlib.Path(sys.argv[1])
 waypost.Store(root / "warm").run("load-every-module", workspace=root / "warm-up").close()
 if os.getuid() == 0:  # root may write anywhere

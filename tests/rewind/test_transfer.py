@@ -13,7 +13,7 @@ from support.images import SHOWN, run_with_images
 from support.tools import folder_content, reply
 from waypost._base.codec import encode
 from waypost._base.values import same
-from waypost._journal.records import INTERRUPTED, Attachment, Pending, Progress, Record, Setup, StoredMedia
+from waypost._journal.records import Attachment, Pending, Progress, Record, Setup, StoredMedia
 from waypost._storage.blobs import pack_blob, ref_of
 from waypost._upkeep.archive import MAGIC
 from waypost._upkeep.run_import import Outline
@@ -79,7 +79,7 @@ def test_an_import_brings_no_folder_tools_or_approval(cli, store, other, workspa
     other.import_run(tmp_path / name)
     for checkpoint in other.log("r"):
         view = other.read("r", checkpoint.seq)
-        assert (view.workspace, view._recorded, view.metadata) == (None, {}, {"mine": 1})
+        assert (view.workspace, view._fold.setup.options, view.metadata) == (None, {}, {"mine": 1})
     with other.run("r") as run, pytest.raises(waypost.RunWaiting, match="approval"):
         run.advance([mail])
     assert sent == []
@@ -376,7 +376,7 @@ def test_an_image_raises_the_format_whatever_the_file_says(other, tmp_path):
 
 def test_a_forged_interruption_does_not_get_past_approval(other, tmp_path):
     mail, sent = mailer(approve=True)
-    pending = Pending("x.1", "mail", INTERRUPTED, "key", "workspace", 1.0, True, approved=True, cleared=True)
+    pending = Pending("x.1", "mail", "interrupted", "key", "workspace", 1.0, True, approved=True, cleared=True)
     record = Record(1, "create", 0.0, Progress(reply="x", pending=(pending,)), [reply(("mail", {"to": "ann"}))], "m")
     other.import_run(Forgery().write(tmp_path / "forged", record))
     with other.run("r") as run, pytest.raises(waypost.RunWaiting):

@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import queue
-import random
 import threading
 import time
 from collections.abc import Generator
 
-from waypost._agent import replay
 from waypost._agent.events import Event
 from waypost._agent.models import Json, Model, Transient
 from waypost._base import faults
 from waypost._base.errors import WaypostError
-from waypost._dialects.complaints import complaint_of
+from waypost._base.retry import POLL_SECONDS, backoff
 from waypost._effects.invoke import on_thread
-from waypost._runs.advance import checkpoint_after_timeout
-from waypost._runs.run import Run
+from waypost._runs.harness import harness
+from waypost._runs.session.limits import checkpoint_after_timeout
+from waypost._runs.session.session import Session
 
-_POLL_SECONDS = 0.05
 _FIRST_BACKOFF_SECONDS = 0.5
 _LONGEST_BACKOFF_SECONDS = 30.0
 _LONGEST_RETRY_AFTER = 600.0
@@ -28,74 +26,58 @@ class _Abandoned(WaypostError):
     pass
 
 
-def ask(run: Run, model: Model, request: Json, retries: int) -> Generator[Event, None, Json]:
+def ask(session: Session, model: Model, request: Json, retries: int) -> Generator[Event, None, Json]:
     """Yields the text as it comes, and returns the provider's response. Nothing is staged."""
-    if faults.trial:
-        response = yield from _replayed_or_recorded(run, model, request, retries)
-    else:
-        response = yield from _with_retries(run, model, request, retries)
+    response = yield from harness().reply(session, request, _with_retries(session, model, request, retries))
     faults.reach("model.replied")
     return response
 
 
-def _replayed_or_recorded(run: Run, model: Model, request: Json, retries: int) -> Generator[Event, None, Json]:
-    if known := replay.recorded(run._session, request):
-        return known
-    try:
-        response = yield from _with_retries(run, model, request, retries)
-    except Exception as error:
-        if complaint := complaint_of(error):
-            replay.record_refusal(run._session, request, str(error), complaint)
-        raise
-    replay.record(run._session, response)
-    return response
-
-
-def _with_retries(run: Run, model: Model, request: Json, retries: int) -> Generator[Event, None, Json]:
+def _with_retries(session: Session, model: Model, request: Json, retries: int) -> Generator[Event, None, Json]:
     failures = 0
     while True:
-        outcome = yield from _outcome_of_attempt(run, model, request)
+        outcome = yield from _outcome_of_attempt(session, model, request)
         if isinstance(outcome, dict):
             return outcome
         if isinstance(outcome, Transient):
             failures += 1
             if outcome.timed_out:
-                run._uninterrupted(checkpoint_after_timeout, run._session)
+                session.uninterrupted(checkpoint_after_timeout, session)
             if failures > retries:
                 raise WaypostError(f"{model.name} failed {failures} times: {outcome}. Resume when it is back.")
-            yield from _back_off(run, model, outcome, failures)
+            yield from _back_off(session, model, outcome, failures)
         elif not isinstance(outcome, _Abandoned):
             raise outcome
-        run._uninterrupted(run._session.pause_if_stopping)
+        session.uninterrupted(session.pause_if_stopping)
 
 
-def _back_off(run: Run, model: Model, problem: Transient, failures: int) -> Generator[Event, None, None]:
-    backoff = min(_LONGEST_BACKOFF_SECONDS, _FIRST_BACKOFF_SECONDS * 2 ** (failures - 1))
-    delay = max(min(problem.after, _LONGEST_RETRY_AFTER), backoff * random.uniform(0.5, 1))
-    yield Event("notice", f"{model.name} failed: {problem}. Asking again in {delay:.1f} s.", run.turn)
+def _back_off(session: Session, model: Model, problem: Transient, failures: int) -> Generator[Event, None, None]:
+    pause = backoff(failures, first=_FIRST_BACKOFF_SECONDS, longest=_LONGEST_BACKOFF_SECONDS, jitter=True)
+    delay = max(min(problem.after, _LONGEST_RETRY_AFTER), pause)
+    yield Event("notice", f"{model.name} failed: {problem}. Asking again in {delay:.1f} s.", session.fold.progress.turn)
     until = time.monotonic() + delay
-    while time.monotonic() < until and not run._session.is_stopping():
-        time.sleep(_POLL_SECONDS)
+    while time.monotonic() < until and not session.is_stopping():
+        time.sleep(POLL_SECONDS)
 
 
-def _outcome_of_attempt(run: Run, model: Model, request: Json) -> Generator[Event, None, Json | Exception]:
+def _outcome_of_attempt(session: Session, model: Model, request: Json) -> Generator[Event, None, Json | Exception]:
     """The response, or what went wrong. Text that led to no response is taken back."""
     spoke = False
     problem: Exception = _Abandoned("the run is stopping")
     try:
-        for piece in _attempt(run, model, request):
+        for piece in _attempt(session, model, request):
             if isinstance(piece, dict):
                 return piece
             spoke = True
-            yield Event("text", piece, run.turn + 1)
+            yield Event("text", piece, session.fold.progress.turn + 1)
     except Exception as error:
         problem = error
     if spoke:
-        yield Event("discard", str(problem), run.turn + 1)
+        yield Event("discard", str(problem), session.fold.progress.turn + 1)
     return problem
 
 
-def _attempt(run: Run, model: Model, request: Json) -> Generator[str | Json, None, None]:
+def _attempt(session: Session, model: Model, request: Json) -> Generator[str | Json, None, None]:
     """Pieces of text, then the response. The SDK gets a thread, so that a stalled socket cannot delay a stop."""
     pieces: queue.SimpleQueue[str | None] = queue.SimpleQueue()
     abandoned = threading.Event()
@@ -109,9 +91,9 @@ def _attempt(run: Run, model: Model, request: Json) -> Generator[str | Json, Non
     response = on_thread(lambda: model.reply(request, on_text))
     response.add_done_callback(lambda _: pieces.put(None))
     try:
-        while response.done() or not run._session.is_stopping():
+        while response.done() or not session.is_stopping():
             try:
-                piece = pieces.get(timeout=_POLL_SECONDS)
+                piece = pieces.get(timeout=POLL_SECONDS)
             except queue.Empty:
                 continue
             yield response.result() if piece is None else piece

@@ -13,16 +13,12 @@ from waypost._agent.seen_files import SeenFile
 from waypost._base.errors import ToolFailed, UsageError
 from waypost._dialects.media import MAX_MEDIA_BYTES, PDF, Media, media_type_of
 from waypost._effects.tools import AnyTool, Call, Tool, tool
-from waypost._runs.handover import result_limit
-from waypost._runs.session import Session
-from waypost._runs.views import read_output as stored_output
+from waypost._runs.access import session_of
+from waypost._runs.api.views import read_output as stored_output
+from waypost._runs.handover.window import result_limit
 
 _PAGE_CHARACTERS = 20_000
 _MOST_ANTHROPIC_IMAGE_BYTES = (5 << 20) * 3 // 4  # its limit is 5 MB of base64
-
-
-def _session(call: Call) -> Session:
-    return call._session  # type: ignore[no-any-return]
 
 
 class FileTools:
@@ -47,11 +43,11 @@ class FileTools:
         _seen(call, files, path).remember(data)
         if data is None:
             raise _absent(path)
-        media_type = _media_type(data)
+        media_type = media_type_of(data)
         if media_type:
             _check_size(call, path, media_type, len(data))
             return Media(data, media_type, posixpath.basename(path))
-        return _some_lines(_session(call).secrets.hide(data), start_line, lines)
+        return _some_lines(session_of(call).secrets.hide(data), start_line, lines)
 
     def write_file(self, call: Call, path: str, content: str) -> str:
         """Create or replace a file, and any folders that it needs."""
@@ -74,7 +70,7 @@ class FileTools:
         data = files.read(path)
         if data is None:
             raise _absent(path)
-        text = _session(call).secrets.hide(data.decode(errors="surrogateescape"))
+        text = session_of(call).secrets.hide(data.decode(errors="surrogateescape"))
         # A file that snapshots leave out is not put back after a crash, and must not be edited twice.
         has_new = new in text or new.replace("\n", "\r\n") in text
         if not (has_new and files.signature(path) == _signature(call)):
@@ -101,7 +97,7 @@ class FileTools:
         """
         search = Search(
             self._files_for(call),
-            _session(call).secrets,
+            session_of(call).secrets,
             lambda: call.cancelled,
             text=text,
             glob=glob,
@@ -115,19 +111,9 @@ def _absent(path: str) -> ToolFailed:
     return ToolFailed(f"Cannot read {path}: it does not exist.")
 
 
-def _media_type(data: bytes) -> str | None:
-    """Any file may be read, so a first word that looks like a signature is not enough."""
-    media_type = media_type_of(data)
-    if media_type == PDF:
-        return PDF if data.startswith(b"%PDF-") else None
-    if media_type == "image/webp" and data[8:12] != b"WEBP":  # WAV and AVI start in the same way
-        return None
-    return media_type if b"\0" in data else None
-
-
 def _check_size(call: Call, path: str, media_type: str, size: int) -> None:
     limit = MAX_MEDIA_BYTES
-    if media_type != PDF and _session(call).fold.setup.dialect == "anthropic":
+    if media_type != PDF and session_of(call).fold.setup.dialect == "anthropic":
         limit = _MOST_ANTHROPIC_IMAGE_BYTES
     if size > limit:
         way = "Split it, or extract its text" if media_type == PDF else "Make a smaller copy, and read that"
@@ -138,7 +124,7 @@ def _check_size(call: Call, path: str, media_type: str, size: int) -> None:
 
 
 def _seen(call: Call, files: Files, path: str) -> SeenFile:
-    return SeenFile(_session(call), files.locate(path).removeprefix(files.root + "/"))
+    return SeenFile(session_of(call), files.locate(path).removeprefix(files.root + "/"))
 
 
 def _signature(call: Call) -> int:
@@ -147,7 +133,7 @@ def _signature(call: Call) -> int:
 
 
 def _with_secrets(call: Call, text: str, original: bytes) -> bytes:
-    revealed = _session(call).secrets.reveal(text, original.decode(errors="surrogateescape"))
+    revealed = session_of(call).secrets.reveal(text, original.decode(errors="surrogateescape"))
     return revealed.encode(errors="surrogateescape")
 
 
@@ -174,7 +160,7 @@ def _edited(text: str, old: str, new: str, shown: str, *, replace_all: bool) -> 
 @tool(effect="read")
 def read_output(call: Call, ref: str, start: int = 0) -> str:
     """Read more of a tool result that was shown in part, from character `start`. `ref` is its output:... name."""
-    session = _session(call)
+    session = session_of(call)
     try:
         text = stored_output(session.batch, ref).decode(errors="backslashreplace")
     except UsageError as error:
@@ -187,7 +173,7 @@ def read_output(call: Call, ref: str, start: int = 0) -> str:
 def _host_files(call: Call) -> Files:
     if call.workspace is None:
         raise ToolFailed("This run has no workspace.")
-    return HostFiles(call.workspace, _session(call).storage.folder)
+    return HostFiles(call.workspace, session_of(call).storage.folder)
 
 
 def workspace_writer(function: Callable[..., str]) -> AnyTool:

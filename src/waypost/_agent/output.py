@@ -6,7 +6,7 @@ from typing import Any
 
 from waypost._base.errors import UsageError, describe
 from waypost._base.text import clip
-from waypost._runs.views import without_fence
+from waypost._runs.api.views import without_fence
 
 
 class InvalidOutput(Exception):

@@ -9,7 +9,7 @@ from waypost._dialects import calls_in, results_in
 from waypost._dialects.reading import media_in
 from waypost._journal.fold import Fold
 from waypost._journal.records import MODEL, TOOL, USER
-from waypost._runs.session import Session
+from waypost._runs.session.session import Session
 
 TOLD_AT = 4
 PAUSED_AT = 8
@@ -24,7 +24,7 @@ def check_for_repeats(session: Session) -> None:
             "Resume it, with a message if it is stuck",
         )
     if count % PAUSED_AT == TOLD_AT:
-        session.notify(
+        session.draft.notify(
             f"You have made the same call {count} times in a row, and its result has not changed. "
             "Try something else, or say what blocks you. If this goes on, the run will be paused."
         )

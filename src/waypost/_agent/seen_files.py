@@ -10,7 +10,7 @@ from blake3 import blake3
 from waypost._base.errors import ToolFailed
 from waypost._base.text import sendable
 from waypost._journal import notes
-from waypost._runs.session import Session
+from waypost._runs.session.session import Session
 
 _ABSENT = ""
 
@@ -23,7 +23,7 @@ class SeenFile:
         self._name = sendable(session.secrets.hide(name))
 
     def _last_digest(self) -> str | None:
-        seen = self._session.facts.find(notes.SeenFile, self._name)
+        seen = self._session.draft.facts.find(notes.SeenFile, self._name)
         return None if seen is None else seen.digest
 
     def _digest(self, content: bytes | None) -> str:
@@ -39,7 +39,7 @@ class SeenFile:
         digest = self._digest(content)
         with self._session.lock:
             if digest != self._last_digest():
-                self._session.stage_note(notes.SeenFile(self._name, digest).stored())
+                self._session.draft.note(notes.SeenFile(self._name, digest))
 
     def check_unchanged(self, content: bytes | None, shown: str) -> None:
         if self._last_digest() in (None, self._digest(content)):

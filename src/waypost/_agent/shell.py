@@ -6,8 +6,10 @@ import time
 
 from waypost._base.errors import ToolFailed
 from waypost._base.text import clip
+from waypost._effects.access import make_unheld
 from waypost._effects.tools import AnyTool, Call, Tool
-from waypost._runs.session import Session
+from waypost._runs.access import session_of
+from waypost._runs.session.session import Session
 from waypost._runtimes.interface import Finished, Runtime
 
 DEFAULT_SECONDS = 600
@@ -28,9 +30,10 @@ def shell_tool(runtime: Runtime, *, approve: bool) -> AnyTool:
         if background:
             finished = runtime.start(command, seconds=_STARTUP_SECONDS)
             if finished.code is None:
-                _remember(call._session, command)
+                _remember(session_of(call), command)
             return _report(finished, "running in the background")
-        limit, stop_at = time.monotonic() + timeout, float("inf")
+        limit = time.monotonic() + timeout
+        stop_at = float("inf")
 
         def give_up() -> bool:
             nonlocal stop_at
@@ -40,26 +43,26 @@ def shell_tool(runtime: Runtime, *, approve: bool) -> AnyTool:
 
         finished = runtime.run(command, give_up=give_up)
         if finished.left_running:
-            _remember(call._session, command)
+            _remember(session_of(call), command)
         why = "the run was stopping" if stop_at < limit else f"it passed its time limit of {timeout:g} s"
         return _report(finished, f"interrupted: {why}")
 
     if runtime.sealed:
         return Tool(shell, effect="workspace", approve=approve)
     made = Tool(shell, effect="external", on_doubt="tell", approve=approve)
-    made._unheld = True
+    make_unheld(made)
     return made
 
 
 def _remember(session: Session, command: str) -> None:
     """So that the next owner can say that it is gone."""
     with session.lock:
-        progress = session.fold.progress
-        progress.background = (*progress.background[-19:], clip(session.secrets.hide(command), 100))
+        earlier = session.fold.progress.background[-19:]
+        session.draft.set_background([*earlier, clip(session.secrets.hide(command), 100)])
 
 
 def _report(finished: Finished, if_unfinished: str) -> bytes | str:
-    note = if_unfinished if finished.code is None else f"exit code {finished.code}" if finished.code else ""
-    if not note:
+    if finished.code == 0:
         return finished.output or "(no output)"
+    note = if_unfinished if finished.code is None else f"exit code {finished.code}"
     return f"[{note}]\n".encode() + finished.output

@@ -24,6 +24,14 @@ class StoreDamaged(WaypostError):
     """Stored bytes fail their checksum, or are missing."""
 
 
+class StoreUnreachable(WaypostError):
+    """A shared store's database or bucket has not answered for too long."""
+
+
+class UnsavedChanges(WaypostError):
+    """A rewind was refused, because the workspace has changes that no checkpoint holds. Nothing was changed."""
+
+
 class RunBusy(WaypostError):
     """Another owner holds the run or its folder."""
 
@@ -36,7 +44,15 @@ class RunPaused(WaypostError):
     """A budget, a deadline or `Run.pause` stopped the run. Its progress is saved."""
 
 
-class ModelRefused(WaypostError):
+class UnusableReplies(WaypostError):
+    """The model's replies were empty, broken or cut off too often in a row. `setback` says how the last one was."""
+
+    def __init__(self, message: str, setback: str = "") -> None:
+        super().__init__(message)
+        self.setback = setback
+
+
+class ModelRefused(UnusableReplies):
     """The model declined, or its provider filtered the reply. None of its calls ran, and the run can be resumed."""
 
 

@@ -15,6 +15,7 @@ _name, _, _count = os.environ.get("WAYPOST_FAULT", "").partition(":")
 _left = int(_count) if _count.isdecimal() else 1
 _log = os.environ.get("WAYPOST_FAULT_LOG")
 trial = os.environ.get("WAYPOST_TRIAL", "")
+harness = "waypost.testing._trial:TrialHarness" if trial else ""  # what the core is to use as its `Harness`
 armed = bool(_name or _log)
 
 

@@ -6,7 +6,7 @@ import io
 import json
 import os
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from waypost._base.errors import UsageError, warn
@@ -65,6 +65,13 @@ def as_in(content: bytes, texts: Sequence[bytes]) -> Sequence[bytes]:
     return [*texts, *(os.fsdecode(text).encode(encoding, "surrogatepass") for text in texts)]
 
 
+def _placeholder(name: str, values: Iterable[str]) -> str:
+    """It holds no secret itself, as it would for the password `password`. So hiding twice is as hiding once."""
+    for value in values:
+        name = name.replace(value, "…")
+    return f"[secret:{name}]"
+
+
 class Secrets:
     """The registered values, and the provider keys that the environment holds now."""
 
@@ -75,8 +82,11 @@ class Secrets:
         forms = {quote(value)[1:-1]: name for name, value in self._named for quote in (json.dumps, repr)}
         forms |= {form: name for name, value in self._named for form in (value.replace("\n", "\r\n"), value)}
         # Longest first, so that a secret which holds another is replaced whole.
-        self._forms = [(form, f"[secret:{forms[form]}]") for form in sorted(forms, key=len, reverse=True)]
+        self._forms = [(form, _placeholder(forms[form], forms)) for form in sorted(forms, key=len, reverse=True)]
         self.needles = [os.fsencode(form) for form, _ in self._forms]
+
+    def by_name(self) -> dict[str, str]:
+        return dict(self._named)
 
     def fingerprint(self) -> int:
         """Changes with the set of secrets, and is too short to give one away."""

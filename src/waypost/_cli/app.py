@@ -18,7 +18,9 @@ import typer
 from waypost._base.errors import UsageError, WaypostError, describe
 from waypost._base.secrets import Secrets
 from waypost._base.text import printable
-from waypost._runs.store import Store
+from waypost._runs.access import storage_of
+from waypost._runs.api.store import Store
+from waypost._runs.lifecycle import borrowed
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -71,11 +73,11 @@ def _about(
 def open_store(location: str | None) -> Store:
     """A folder that a kill left half restored is finished first, whatever the command was to do."""
     store = Store(location)
-    for id in store._storage.catalog.half_restored():
-        from waypost._runs.files import finish_untouched_restore
+    for id in storage_of(store).catalog.half_restored():
+        from waypost._runs.folder.restore import finish_untouched_restore
 
         try:
-            with store._borrow(id, "journal") as session:
+            with borrowed(store, id, "journal") as session:
                 finish_untouched_restore(session)
             complain(f"Finished the restore of run {id}, which had been interrupted.")
         except WaypostError as error:

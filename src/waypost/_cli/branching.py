@@ -11,9 +11,10 @@ from waypost._base.text import name_some
 from waypost._cli.app import JsonOption, Reference, StoreOption, app, open_store, say, say_json, split
 from waypost._cli.history import as_text, say_diff
 from waypost._cli.settings import recorded_secrets
+from waypost._runs.access import set_secrets
 
 if TYPE_CHECKING:
-    from waypost._runs.branches import RewindPreview
+    from waypost._runs.branches.preview import RewindPreview
 
 
 @app.command()
@@ -30,7 +31,7 @@ def rewind(
     if to is None:
         raise UsageError(f"Say which checkpoint to go back to, as {id}@SEQ. `waypost log {id}` lists them.")
     with open_store(store) as opened:
-        opened._secrets = recorded_secrets(opened.read(id))
+        set_secrets(opened, recorded_secrets(opened.read(id)))
         if dry_run:
             preview = opened.preview_rewind(id, to, only=only)
             if json:
@@ -77,7 +78,7 @@ def fork(
     holds = False if allow_repeats else None
     with open_store(store) as opened:
         if at is None:
-            opened._secrets = recorded_secrets(opened.read(source))
+            set_secrets(opened, recorded_secrets(opened.read(source)))
         if count is None:
             ids = [opened.fork(source, at, new_id=id, workspace=workspace, hold_repeats=holds)]
         else:

@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from waypost._cli.app import JsonOption, Reference, RunId, StoreOption, app, open_store, say, say_json, split
-from waypost._journal.records import COMMAND
+from waypost._journal.extensions import COMMAND
+from waypost._runs.access import setup_of
 
 
 @app.command()
@@ -52,7 +53,7 @@ def handover(
 ) -> None:
     """Archive a run's context and start a fresh one. A live run does so at its next turn."""
     with open_store(store) as opened:
-        seq = opened.handover(id, archive=archive or opened.read(id)._recorded.get(COMMAND, {}).get("archive"))
+        seq = opened.handover(id, archive=archive or (COMMAND.of(setup_of(opened.read(id))) or {}).get("archive"))
         done = seq is not None and opened.read(id, seq).checkpoint.kind == "handover"
     if json:
         say_json({"id": id, "seq": seq, "done": done})

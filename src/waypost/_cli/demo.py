@@ -15,7 +15,7 @@ from waypost._base.errors import UsageError, WaypostError
 from waypost._cli.app import JsonOption, app, say, say_json
 from waypost._cli.progress import Progress
 from waypost._effects.tools import Call, tool
-from waypost._runs.store import Store
+from waypost._runs.api.store import Store
 
 if TYPE_CHECKING:
     from waypost.testing import Prompt, Reply

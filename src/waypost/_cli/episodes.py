@@ -31,6 +31,7 @@ from waypost._cli.app import (
 from waypost._cli.baselines import say_fields
 from waypost._cli.running import Wait
 from waypost._cli.settings import recorded_secrets
+from waypost._runs.access import set_secrets, setup_of, store_of
 
 if TYPE_CHECKING:
     from waypost._episodes.collections import Episodes
@@ -51,7 +52,7 @@ def episodes_in(location: str | None, id: str | None = None) -> Iterator[Episode
 
     with open_store(location) as store:
         if id is not None:
-            store._secrets = recorded_secrets(store.read(id))
+            set_secrets(store, recorded_secrets(store.read(id)))
         yield Episodes(store)
 
 
@@ -70,11 +71,11 @@ def _opened(episodes: Episodes, id: str, wait: float) -> OwnedEpisode:
     from waypost._episodes.opening import open_episode
 
     options: Any = _as_it_was(episodes, id, wait)
-    return open_episode(episodes._store, id, options, start=False, keep_running=True)
+    return open_episode(store_of(episodes), id, options, start=False, keep_running=True)
 
 
 def _as_it_was(episodes: Episodes, id: str, wait: float) -> dict[str, Any]:
-    return {"wait": wait, "state_version": episodes._store.read(id)._fold.setup.state_version}
+    return {"wait": wait, "state_version": setup_of(store_of(episodes).read(id)).state_version}
 
 
 def _take_step(step: str, id: str, wait: float, store: str | None, as_json: bool) -> None:

@@ -17,7 +17,8 @@ from waypost._base.text import name_some
 from waypost._cli.app import JsonOption, StoreOption, app, complain, say, say_json, say_table
 from waypost._cli.episodes import EpisodeId, episode_app, episodes_in
 from waypost._cli.fleet import QueueOption, TemporalOption, fleet_of
-from waypost._runs.store import Store
+from waypost._runs.access import storage_of, store_of
+from waypost._runs.api.store import Store
 
 if TYPE_CHECKING:
     from waypost._episodes.verifier import EpisodeVerdict
@@ -54,7 +55,7 @@ def finish(
 ) -> None:
     """Stop the episode, judge it in a fresh runtime, and apply its retention. Exits with 1 if it failed."""
     with episodes_in(store) as episodes:
-        known = id.isprintable() and bool(episodes._store._storage.catalog.list_runs(id))
+        known = id.isprintable() and bool(storage_of(store_of(episodes)).catalog.list_runs(id))
     with episodes_in(store, id if known else None) as episodes:
         verdict = episodes.finish(id, verify=verify, verify_files=verify_files, verify_seconds=verify_seconds, out=out)
     _say_verdict(verdict, json, log=verdict.status == "failed")

@@ -15,11 +15,12 @@ import typer
 from waypost._base.errors import RunPaused, RunWaiting, UsageError, WaypostError
 from waypost._cli import running
 from waypost._cli.app import JsonOption, RunId, StoreOption, app, open_store, say, say_json
-from waypost._cli.settings import parse_policy, read_system_prompt, secrets_of
+from waypost._cli.settings import parse_policy, read_system_prompt, secrets_for
 from waypost._cli.tools_file import load_tools
-from waypost._journal.records import COMMAND, EPISODE
-from waypost._runs.store import Store
-from waypost._runs.views import RunView
+from waypost._journal.extensions import COMMAND, EPISODE
+from waypost._runs.access import set_secrets, setup_of
+from waypost._runs.api.store import Store
+from waypost._runs.api.views import RunView
 
 if TYPE_CHECKING:
     from waypost._fleet.fleet import Fleet
@@ -65,7 +66,7 @@ def worker(
 
     with open_store(store) as opened:
         fleet = fleet_of(opened, temporal, queue)
-        opened._secrets = secrets_of({"env_file": env_file, "secret": secret or []})
+        set_secrets(opened, secrets_for({"env_file": env_file, "secret": secret or []}))
         given, assumptions = load_tools(tools or [])
         for tool in given:
             tool.timeout = tool.timeout or tool_timeout or None
@@ -79,10 +80,10 @@ def worker(
             return kind(provider, tools=given, shell="allow" if allowed else "ask", reply_tokens=reply_tokens)
 
         def agent_for(view: RunView) -> Agent:
-            name = view._recorded.get(COMMAND, {}).get("model") or model
+            name = (COMMAND.of(setup_of(view)) or {}).get("model") or model
             if not name:
                 raise UsageError(f"Run {view.id} has no model. Pass --model to `waypost submit`, or to the workers.")
-            return agent_with(str(name), EPISODE in view._recorded)
+            return agent_with(str(name), EPISODE.of(setup_of(view)) is not None)
 
         if model:
             agent_with(model, False)
@@ -131,7 +132,7 @@ def submit(
     id = id if id is not None else f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(4).hex()}"
     with open_store(store) as opened:
         fleet = fleet_of(opened, temporal, queue)
-        opened._secrets = secrets_of({"env_file": env_file, "secret": secret or []})
+        set_secrets(opened, secrets_for({"env_file": env_file, "secret": secret or []}))
         fleet.submit(
             id,
             goal=goal,

@@ -8,22 +8,24 @@ from waypost._base.errors import RunBusy, RunWaiting
 from waypost._cli.app import say, say_json
 from waypost._cli.run_status import summary
 from waypost._cli.settings import recorded_secrets
+from waypost._runs.access import set_secrets, storage_of
+from waypost._runs.api.store import Store
+from waypost._runs.api.views import RunView
+from waypost._runs.lifecycle import borrowed
 from waypost._runs.options import check_id
-from waypost._runs.store import Store
-from waypost._runs.views import RunView
 
 
 def awaits_workers(store: Store, id: str) -> bool:
-    if not store._storage.shared:
+    if not storage_of(store).shared:
         return False
     from waypost._storage.wakeups import Wakeups
 
-    return Wakeups(store._storage).has(store._storage.catalog.find(check_id(id)).number)
+    return Wakeups(storage_of(store)).has(storage_of(store).catalog.find(check_id(id)).number)
 
 
 def leave_to_workers(store: Store, view: RunView, given: dict[str, Any]) -> None:
     """Only the workers have the run's tools. Carried on here, its calls would fail and the model would give up."""
-    from waypost._runs.messages import send
+    from waypost._runs.conversation.messages import send
 
     id = view.id
     ours = ("id", "message", "message_key", "wait", "store", "json")
@@ -35,8 +37,8 @@ def leave_to_workers(store: Store, view: RunView, given: dict[str, Any]) -> None
         raise RunWaiting(id, holds)
     if given["message"] is None or has_options:
         raise RunBusy(f"The workers have run {id}. Use `waypost submit --id {id}`, or give --tools to run it here.")
-    store._secrets = recorded_secrets(view)
-    with store._borrow(id, "journal", wait=given["wait"]) as session:
+    set_secrets(store, recorded_secrets(view))
+    with borrowed(store, id, "journal", wait=given["wait"]) as session:
         send(session, given["message"], given["message_key"])
         seq = session.seq
     if given["json"]:

@@ -29,7 +29,10 @@ from waypost._cli.app import (
 )
 from waypost._dialects import calls_in, results_in, text_of
 from waypost._journal.reader import Span
-from waypost._runs.log import Checkpoint, checkpoints
+from waypost._runs.access import journal_of, storage_of
+from waypost._runs.api.log import Checkpoint, checkpoints
+from waypost._runs.api.upkeep import locate
+from waypost._runs.api.views import stream_file
 from waypost._runs.options import check_id
 
 if TYPE_CHECKING:
@@ -45,10 +48,10 @@ def log(id: RunId, store: StoreOption = None, json: JsonOption = False) -> None:
     found: list[Checkpoint] = []
     damage = None
     with open_store(store) as opened:
-        catalog = opened._storage.catalog
+        catalog = storage_of(opened).catalog
         run = catalog.find(check_id(id)).number
         try:
-            found.extend(checkpoints(opened._journal, Span(run, 1, catalog.head(run))))  # those before damage stay
+            found.extend(checkpoints(journal_of(opened), Span(run, 1, catalog.head(run))))  # those before damage stay
         except StoreDamaged as error:
             damage = error
     if json:
@@ -125,7 +128,7 @@ def diff(
     with open_store(store) as opened:
         if patch:
             for reference in (old, new):
-                opened._storage.catalog.restorable(opened._locate(*split(reference))[1])
+                storage_of(opened).catalog.restorable(locate(opened, *split(reference))[1])
         found = opened.diff(old, new)
     if json:
         say_json(found)
@@ -211,7 +214,7 @@ def cat(
     with open_store(store) as opened:
         view = opened.read(*split(reference))
         is_output = path.startswith("output:") and len(path) == 73
-        _write([view.read_output(path)] if is_output else view._stream_file(path))
+        _write([view.read_output(path)] if is_output else stream_file(view, path))
 
 
 def _write(chunks: Any) -> None:

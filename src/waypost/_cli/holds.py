@@ -10,8 +10,9 @@ import typer
 from waypost._cli.app import JsonOption, RunId, StoreOption, app, open_store, say, say_json
 from waypost._cli.fleet_handoff import awaits_workers
 from waypost._cli.settings import recorded_secrets
+from waypost._runs.access import set_secrets
+from waypost._runs.api.store import Store
 from waypost._runs.options import UNSET
-from waypost._runs.store import Store
 
 CallId = Annotated[str, typer.Argument(metavar="CALL", help="The call's id, from `waypost show`.")]
 By = Annotated[str | None, typer.Option(metavar="NAME", help="Who decided. Default: user@host.")]
@@ -20,7 +21,7 @@ By = Annotated[str | None, typer.Option(metavar="NAME", help="Who decided. Defau
 def _decide(location: str | None, id: str, as_json: bool, has_text: bool, verdict: Callable[[Store], int]) -> None:
     with open_store(location) as store:
         if has_text:
-            store._secrets = recorded_secrets(store.read(id))
+            set_secrets(store, recorded_secrets(store.read(id)))
         has_workers = awaits_workers(store, id)
         seq = verdict(store)
     if as_json:

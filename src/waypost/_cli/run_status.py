@@ -26,9 +26,10 @@ from waypost._cli.app import (
 from waypost._cli.progress import spell_call
 from waypost._dialects import calls_in, results_in, text_of
 from waypost._dialects.reading import media_in
-from waypost._journal.records import FRAMEWORK
-from waypost._runs.store import STATUSES
-from waypost._runs.views import RunView
+from waypost._journal.extensions import FRAMEWORK
+from waypost._runs.access import fold_of, setup_of
+from waypost._runs.api.store import STATUSES
+from waypost._runs.api.views import RunView
 
 
 @app.command()
@@ -61,7 +62,7 @@ def summary(view: RunView) -> dict[str, Any]:
         "workspace": view.workspace,
         "answer": view.answer,
         "open_calls": view.open_calls,
-        "undelivered": view._undelivered(),
+        "undelivered": fold_of(view).undelivered(),
     }
 
 
@@ -106,7 +107,7 @@ def _fields(view: RunView, facts: dict[str, Any], left_out: dict[str, str]) -> d
         "cost": spell_cost(view.cost),
         "budget left": ", ".join(_spell_left(name, left) for name, left in facts["budget_left"].items()),
         "model": facts["versions"].get("model"),
-        "framework": view._recorded.get(FRAMEWORK),
+        "framework": FRAMEWORK.of(setup_of(view)),
         "owner": facts["owner"],
         "workspace": view.workspace,
         "left out": name_some([f"{path} ({why})" for path, why in left_out.items()]),

@@ -7,7 +7,7 @@ import os
 import signal
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
 
 import typer
 
@@ -18,13 +18,14 @@ from waypost._cli.fleet_handoff import awaits_workers, leave_to_workers
 from waypost._cli.progress import Progress, spell_call
 from waypost._cli.run_status import summary
 from waypost._cli.sandboxing import agent_for, is_sandboxed
-from waypost._cli.settings import bring_back_tools, parse_policy, read_system_prompt, secrets_of, settings_for
+from waypost._cli.settings import bring_back_tools, parse_policy, read_system_prompt, secrets_for, settings_for
 from waypost._cli.tools_file import load_tools
 from waypost._dialects.media import Media
-from waypost._journal.records import COMMAND
+from waypost._journal.extensions import COMMAND, CommandSettings
+from waypost._runs.access import set_secrets, setup_of, storage_of
+from waypost._runs.api.store import Store
+from waypost._runs.api.views import RunView
 from waypost._runs.options import Budget
-from waypost._runs.store import Store
-from waypost._runs.views import RunView
 
 if TYPE_CHECKING:
     from waypost._agent.events import Event
@@ -200,7 +201,7 @@ def _drive(given: dict[str, Any]) -> None:
 
 
 def _asks_nothing_new(given: dict[str, Any], earlier: RunView) -> bool:
-    from waypost._runs.content import as_text
+    from waypost._runs.session.content import as_text
 
     goal = given.get("goal")
     if isinstance(goal, list):
@@ -217,7 +218,7 @@ def _say_cost(store: Store, id: str) -> None:
 
 
 def _earlier_run(store: Store, given: dict[str, Any]) -> RunView | None:
-    from waypost._runs.handover import check_own_loop
+    from waypost._runs.session.driver import loop_policy_for
 
     try:
         earlier = store.read(given["id"])
@@ -225,7 +226,7 @@ def _earlier_run(store: Store, given: dict[str, Any]) -> RunView | None:
         if "goal" in given:  # `run` makes it, and `resume` does not
             return None
         raise
-    check_own_loop(given["id"], earlier._fold.setup, "carry it on")
+    loop_policy_for(setup_of(earlier)).check_may(given["id"], "carry it on")
     return earlier
 
 
@@ -238,7 +239,7 @@ def _start(store: Store, given: dict[str, Any], earlier: RunView | None, progres
             return ask_approval(call)
 
     settings = settings_for(given, earlier)
-    store._secrets = secrets_of(settings)
+    set_secrets(store, secrets_for(settings))
     provider = Provider(settings["model"])
     if earlier:
         bring_back_tools(store, earlier, given, settings)
@@ -278,24 +279,24 @@ def _start(store: Store, given: dict[str, Any], earlier: RunView | None, progres
         wait=given["wait"],
         policy=parse_policy(settings.get("checkpoint")),
         budget=budget,
-        state_version=earlier._fold.setup.state_version if earlier else None,
+        state_version=setup_of(earlier).state_version if earlier else None,
         context_window=settings.get("context_window"),
         handover_turns=settings.get("handover_turns") or None,
         archive=settings.get("archive"),
-        _recorded={COMMAND: settings},
+        _recorded=COMMAND.entry(cast(CommandSettings, settings)),
     )
 
 
 def _report(store: Store, id: str, events: Any, progress: Progress, *, as_json: bool) -> None:
-    from waypost._runs import signals
+    from waypost._runs.session import stopping
 
     stop: Exception | None = None
     try:
-        signals.take_over([signal.SIGTERM])  # also while the run is being opened
+        stopping.take_over([signal.SIGTERM])  # also while the run is being opened
         with contextlib.closing(events):
             ending = progress.show(events)
     except (KeyboardInterrupt, SystemExit):
-        if not store._storage.catalog.list_runs(id):
+        if not storage_of(store).catalog.list_runs(id):
             raise RunPaused(f"Run {id} was stopped before it began. Repeat the command to start it.") from None
         ending = []
         stop = RunPaused(f"Run {id} was stopped, and is saved. Carry on with `waypost resume {id}`.")

@@ -7,8 +7,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from waypost._base.errors import UsageError
-from waypost._journal.records import EPISODE
-from waypost._runs.views import RunView
+from waypost._journal.extensions import EPISODE
+from waypost._runs.access import setup_of
+from waypost._runs.api.views import RunView
 
 if TYPE_CHECKING:
     from waypost._agent.agent import Agent
@@ -17,14 +18,14 @@ if TYPE_CHECKING:
 def is_sandboxed(given: dict[str, Any], earlier: RunView | None) -> bool:
     if given.get("baseline") is not None or given.get("sandbox"):
         return True
-    return earlier is not None and EPISODE in earlier._recorded
+    return earlier is not None and EPISODE.of(setup_of(earlier)) is not None
 
 
 def agent_for(given: dict[str, Any], earlier: RunView | None) -> Callable[..., Agent]:
     """The kind of agent that the options ask for. An episode stays one, with the sandbox that it last had."""
     from waypost._agent.agent import Agent
 
-    was = earlier._recorded.get(EPISODE, {}).get("recipe") if earlier else None
+    was = (EPISODE.of(setup_of(earlier)) or {}).get("recipe") if earlier else None
     own_folder = bool(given.get("sandbox") or was)
     if given.get("baseline") is not None and given.get("sandbox"):
         raise UsageError("--baseline makes a workspace of its own, and --sandbox works in yours. Choose one.")

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from waypost._base.errors import UsageError
 from waypost._base.secrets import registered
 from waypost._base.text import read_typed
-from waypost._journal.records import COMMAND
+from waypost._journal.extensions import COMMAND, CommandSettings
+from waypost._runs.access import setup_of, storage_of
+from waypost._runs.api.store import Store
+from waypost._runs.api.views import RunView
+from waypost._runs.lifecycle import borrowed
 from waypost._runs.options import Policy
-from waypost._runs.store import Store
-from waypost._runs.views import RunView
 
 # Recorded with the run, and reused unless given again.
 _RECORDED = (
@@ -59,14 +62,15 @@ def settings_for(given: dict[str, Any], earlier: RunView | None) -> dict[str, An
         new[name] = os.path.abspath(new[name])
     if "tools" in new:
         new["tools"] = [os.path.abspath(file) for file in new["tools"]]
-    settings: dict[str, Any] = {**(earlier._recorded.get(COMMAND, {}) if earlier else {}), **new}
+    recorded = COMMAND.of(setup_of(earlier)) if earlier else None
+    settings: dict[str, Any] = {**(recorded or {}), **new}
     if "model" not in settings:
         why = f"Run {given['id']} has no recorded model" if earlier else "A new run needs a model"
         raise UsageError(f"{why}. Pass --model PROVIDER:NAME, and --tools if it has any.")
     return settings
 
 
-def secrets_of(settings: dict[str, Any]) -> dict[str, str]:
+def secrets_for(settings: Mapping[str, Any]) -> dict[str, str]:
     unset = [name for name in settings.get("secret", []) if not os.environ.get(name)]
     if unset:
         raise UsageError(f"The run keeps ${unset[0]} secret, but it is not set. Set it.")
@@ -76,7 +80,7 @@ def secrets_of(settings: dict[str, Any]) -> dict[str, str]:
 
 def recorded_secrets(view: RunView) -> dict[str, str]:
     """Whatever a command adds to a run must leave out what the run itself would."""
-    return secrets_of(view._recorded.get(COMMAND, {}))
+    return secrets_for(COMMAND.of(setup_of(view)) or {})
 
 
 def bring_back_tools(store: Store, earlier: RunView, given: dict[str, Any], settings: dict[str, Any]) -> None:
@@ -87,14 +91,15 @@ def bring_back_tools(store: Store, earlier: RunView, given: dict[str, Any], sett
     paths = [Path(file) for file in settings.get("tools", [])]
     if not any(path.is_relative_to(old) for path in paths):
         return
-    from waypost._runs import files, sandboxed
+    from waypost._runs.folder.attach import attach
+    from waypost._runs.folder.policy import FolderPolicy
     from waypost._workspace.workspace import checked_folder
 
-    new = checked_folder(given["workspace"] or old, store._storage.folder)
+    new = checked_folder(given["workspace"] or old, storage_of(store).folder)
     settings["tools"] = [str(new / path.relative_to(old) if path.is_relative_to(old) else path) for path in paths]
-    with store._borrow(
-        earlier.id, "journal", workspace=new, differences=given["differences"], wait=given["wait"]
+    with borrowed(
+        store, earlier.id, "journal", workspace=new, differences=given["differences"], wait=given["wait"]
     ) as session:
-        session.stage_setup(options=session.fold.setup.options | {COMMAND: session.secrets.hide(settings)})
-        sandboxed.prepare(session)
-        files.attach(session, adopt=False)
+        session.draft.extend(COMMAND, cast(CommandSettings, settings))
+        session.memos[FolderPolicy].prepare(session)
+        attach(session, adopt=False)

@@ -12,7 +12,7 @@ import typer
 
 from waypost._base.errors import UsageError
 from waypost._cli.app import JsonOption, Reference, StoreOption, app, open_store, say, say_result, split
-from waypost._runs.store import Store
+from waypost._runs.api.store import Store
 
 ARCHIVE = "archive"
 

@@ -24,7 +24,8 @@ from waypost._cli.app import (
     say_json,
     say_table,
 )
-from waypost._runs.store import Store
+from waypost._runs.api.store import Store
+from waypost._runs.api.upkeep import locate
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 AnyRun = Annotated[str | None, typer.Argument(metavar="[ID]", help="Default: every run.")]
@@ -49,7 +50,7 @@ def size(id: AnyRun = None, store: StoreOption = None, json: JsonOption = False)
     """Show how much of the store each run takes. UNSHARED is the part of FILES that deleting it would free."""
     with open_store(store) as opened:
         if id is not None:
-            opened._locate(id, None)
+            locate(opened, id, None)
         sizes = [found for found in opened.sizes() if id in (None, found.id)]
     if json:
         say_json(sizes)
@@ -106,7 +107,7 @@ def prune(
 def delete(id: RunId, yes: YesOption = False, store: StoreOption = None) -> None:
     """Delete a run. Its forks, and any folder of yours, stay. `gc` then erases its content."""
     with open_store(store) as opened:
-        opened._locate(id, None)
+        locate(opened, id, None)
         confirm(f"Delete run {id} and its checkpoints?", yes)
         opened.delete(id)
     say(f"Deleted {id}. `waypost gc` erases its content and frees the space.")

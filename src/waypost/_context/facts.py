@@ -79,14 +79,14 @@ class Facts:
         return [kind.of(note) for note in self.all(kind.KIND)]
 
     def find(self, kind: type[N], name: str = "") -> N | None:
-        note = self.one(kind.KIND, name)
+        note = self._one(kind.KIND, name)
         return None if note is None else kind.of(note)
 
-    def one(self, kind: str, name: str = "") -> Note | None:
+    def _one(self, kind: str, name: str = "") -> Note | None:
         return self._kinds.get(kind, {}).get(name)
 
     def text(self, kind: str) -> str:
-        note = self.one(kind)
+        note = self._one(kind)
         return note.text if note else ""
 
     def carried(self) -> tuple[list[Note], dict[str, int]]:

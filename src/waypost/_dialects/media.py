@@ -24,9 +24,18 @@ def media_type_of(data: bytes) -> str | None:
     except (puremagic.PureError, ValueError):
         return None
     for match in matches:
-        if match.mime_type in MEDIA_TYPES and match.offset >= 0:  # a file's last bytes alone prove nothing
+        if match.mime_type in MEDIA_TYPES and match.offset >= 0 and _is_borne_out(match.mime_type, data):
             return str(match.mime_type)
     return None
+
+
+def _is_borne_out(media_type: str, data: bytes) -> bool:
+    """Any file may be read, so a first word that looks like a signature is not enough."""
+    if media_type == PDF:
+        return data.startswith(b"%PDF-")
+    if media_type == "image/webp":  # WAV and AVI start in the same way
+        return data[8:12] == b"WEBP"
+    return b"\0" in data
 
 
 class Media:

@@ -21,12 +21,6 @@ Verb = Literal[
     "tell",  # tell the model that the outcome is unknown
     Hold,  # wait for a person
 ]
-RUN, ADOPT, RECONCILE, REFUSE, TELL = "run", "adopt", "reconcile", "refuse", "tell"
-IN_DOUBT: Hold = "in_doubt"
-REPEAT: Hold = "repeat"
-NEEDS_APPROVAL: Hold = "needs_approval"
-QUESTION: Hold = "question"
-STALE: Hold = "stale"
 
 
 class CallFacts(Struct, gc=False):

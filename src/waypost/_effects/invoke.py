@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from msgspec import Struct
 
 from waypost._base.errors import Terminated
-from waypost._effects.tools import Call
+from waypost._effects.tools import TimeLimit
 
 if TYPE_CHECKING:
     import asyncio
@@ -26,7 +26,7 @@ _GRACE_SECONDS = 1.0  # for a function that has been told to stop
 class Invocation(Struct, gc=False):
     function: Callable[..., Any]
     arguments: dict[str, Any]
-    call: Call | None = None
+    limit: TimeLimit | None = None
     timeout: float | None = None
     is_async: bool = False
     is_effect: bool = False  # a signal or a cancellation waits for its outcome
@@ -68,18 +68,21 @@ def invoke(invocations: list[Invocation], loop: asyncio.AbstractEventLoop | None
         for index, invocation in enumerate(invocations)
         if invocation.is_async
     }
+    outcomes = []
     try:
-        return [
-            started[index].result()
-            if index in started
-            else _call_here(invocation, loop)
-            if invocation.timeout is None
-            else asyncio.run_coroutine_threadsafe(invoke_async(invocation), loop or _shared_loop()).result()
-            for index, invocation in enumerate(invocations)
-        ]
+        for index, invocation in enumerate(invocations):
+            if index in started:
+                outcomes.append(started[index].result())
+            elif invocation.timeout is None:
+                outcomes.append(_call_here(invocation, loop))
+            else:
+                outcomes.append(
+                    asyncio.run_coroutine_threadsafe(invoke_async(invocation), loop or _shared_loop()).result()
+                )
     finally:
         for future in started.values():
             future.cancel()
+    return outcomes
 
 
 def _call_here(invocation: Invocation, loop: asyncio.AbstractEventLoop | None) -> Outcome:
@@ -137,22 +140,27 @@ async def invoke_async(invocation: Invocation) -> Outcome:
     task = asyncio.ensure_future(_without_exit(attempt()))
     try:
         await asyncio.wait([task], timeout=invocation.timeout)
-        if late := not task.done():
-            if invocation.call:
-                invocation.call._timed_out = True
-            if invocation.is_async:
-                task.cancel()
-            await asyncio.wait([task], timeout=min(_GRACE_SECONDS, invocation.timeout or 0))
-        if late and not (invocation.is_effect and task.done() and not task.cancelled() and not task.exception()):
-            error = TimeoutError(f"no result within the time limit of {invocation.timeout:g} s")
-            return Outcome(error=error, timed_out=True, still_running=not task.done())
-        if task.cancelled():
-            return Outcome(error=RuntimeError("the tool was cancelled"))
-        if isinstance(failure := task.exception(), Exception):
-            return Outcome(error=failure)
-        return Outcome(task.result(), timed_out=late)  # an effect's late result is still the truth
+        if task.done():
+            return _outcome_of(task)
+        if invocation.limit:
+            invocation.limit.has_passed = True
+        if invocation.is_async:
+            task.cancel()
+        await asyncio.wait([task], timeout=min(_GRACE_SECONDS, invocation.timeout or 0))
+        if invocation.is_effect and task.done() and not task.cancelled() and not task.exception():
+            return Outcome(task.result(), timed_out=True)  # an effect's late result is still the truth
+        error = TimeoutError(f"no result within the time limit of {invocation.timeout:g} s")
+        return Outcome(error=error, timed_out=True, still_running=not task.done())
     finally:
         task.cancel()
+
+
+def _outcome_of(task: asyncio.Future[Any]) -> Outcome:
+    if task.cancelled():
+        return Outcome(error=RuntimeError("the tool was cancelled"))
+    if isinstance(failure := task.exception(), Exception):
+        return Outcome(error=failure)
+    return Outcome(task.result())
 
 
 def _without_stop_iteration(invocation: Invocation) -> Any:

@@ -12,7 +12,8 @@ from waypost._base.secrets import Secrets
 from waypost._base.text import sendable
 from waypost._base.values import freeze
 
-LEAST_SHOWN, SHOWN_CHARACTERS = 1000, 30_000
+LEAST_SHOWN = 1000
+SHOWN_CHARACTERS = 30_000
 _REF = re.compile(r"(?:output:)?([0-9a-f]{66})")
 
 
@@ -43,7 +44,8 @@ def show(value: Any, secrets: Secrets, keep: Callable[[bytes], bytes], limit: in
         data = None
     if len(text) <= limit:
         return text
-    ref, tail = keep(data or text.encode()).hex(), limit // 3
+    ref = keep(data or text.encode()).hex()
+    tail = limit // 3
     head = limit - tail - 200  # room for the note, so that showing it again changes nothing
     gap = f"[characters {head} to {len(text) - tail} of {len(text)} are left out; the whole is stored as output:{ref}]"
     return f"{text[:head]}\n{gap}\n{text[-tail:]}"

@@ -38,7 +38,8 @@ class Signature:
     def __init__(
         self, name: str, function: Callable[..., Any], description: str | None, schema: dict[str, Any] | None
     ) -> None:
-        self._name, self._python = name, inspect.signature(function)
+        self._name = name
+        self._python = inspect.signature(function)
         parameters = list(self._python.parameters.values())
         if any(p.kind is p.POSITIONAL_ONLY for p in parameters):
             raise UsageError(f"Tool {name}: a model passes arguments by name. Remove the '/' from its signature.")

@@ -6,13 +6,10 @@ import functools
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, Literal, ParamSpec, TypeVar, overload
+from typing import Any, Generic, Literal, ParamSpec, TypeVar, overload
 
 from waypost._base.errors import UsageError
 from waypost._journal.kinds import EffectClass
-
-if TYPE_CHECKING:
-    from waypost._effects.signatures import Signature
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -30,28 +27,43 @@ def is_async(function: Callable[..., Any]) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
-class Call:
-    """What waypost hands to a tool's parameter of this type.
+class TimeLimit:
+    """How a call learns that its time is up."""
 
-    `key` is random, stored before the tool runs, and the same on every attempt at this call: use it as
-    the idempotency key. `workspace` is the run's folder, or None. `deps` is what `Store.run` was given.
+    __slots__ = ("has_passed",)
+
+    def __init__(self) -> None:
+        self.has_passed = False
+
+
+class Call:
+    """What waypost hands to a tool's parameter of this type. Make one yourself only to call a tool in a test.
+
+    Args:
+        key: Random, stored before the tool runs, and the same on every attempt: use it as the idempotency key.
+        workspace: The run's folder, or None.
+        deps: What `Store.run` was given.
+        id: The call's id in its run.
     """
 
-    __slots__ = ("_session", "_timed_out", "deps", "id", "key", "workspace")
+    __slots__ = ("_limit", "_session", "deps", "id", "key", "workspace")
 
     def __init__(self, key: str, workspace: Path | None = None, deps: Any = None, id: str = "") -> None:
-        self.key, self.workspace, self.deps, self.id = key, workspace, deps, id
+        self.key = key
+        self.workspace = workspace
+        self.deps = deps
+        self.id = id
         self._session: Any = None
-        self._timed_out = False
+        self._limit = TimeLimit()
 
     @property
     def cancelled(self) -> bool:
         """True once the time limit has passed or the run is stopping. A long tool should poll it and return."""
-        return self._timed_out or (self._session is not None and self._session.is_stopping())
+        return self._limit.has_passed or (self._session is not None and self._session.is_stopping())
 
 
 class Tool(Generic[P, R]):
-    """A function that a model may call. Made by `@tool`, and still callable as it was."""
+    """A function that a model may call. It stays callable as it was. `@tool` makes one, and describes the options."""
 
     def __init__(
         self,
@@ -74,11 +86,19 @@ class Tool(Generic[P, R]):
         functools.update_wrapper(self, function, updated=())
         self.function = function
         self.name = name or str(getattr(function, "__name__", ""))
-        self.effect, self.reconcile, self.approve, self.key = effect, reconcile, approve, key
-        self.timeout, self.max_age, self.on_doubt, self.version = timeout, max_age, on_doubt, version
-        self._description, self._schema = description, schema
-        self._unheld = False  # other branches are told of its calls, but not held for them
-        self._asks = False  # its call is a question, held until the user writes
+        self.effect = effect
+        self.reconcile = reconcile
+        self.approve = approve
+        self.key = key
+        self.timeout = timeout
+        self.max_age = max_age
+        self.on_doubt = on_doubt
+        self.version = version
+        self._description = description
+        self._schema = schema
+        self._unheld = False
+        self._asks = False
+        self._signature: Any = None  # made at first use
         if problem := self._problem():
             raise UsageError(f"Tool {self.name or function!r}: {problem}.")
 
@@ -110,7 +130,7 @@ class Tool(Generic[P, R]):
             return self
         bound: Tool[..., R] = object.__new__(Tool)
         bound.__dict__ |= self.__dict__ | {"function": self.function.__get__(instance, owner)}
-        bound.__dict__.pop("_signature", None)
+        bound._signature = None
         for hook in ("reconcile", "approve", "key"):
             function = getattr(self, hook)
             if hasattr(function, "__code__") and function.__code__.co_varnames[:1] == ("self",):
@@ -121,17 +141,6 @@ class Tool(Generic[P, R]):
 
     def __repr__(self) -> str:
         return f"<tool {self.name}, {self.effect}>"
-
-    @functools.cached_property
-    def _signature(self) -> Signature:
-        """Made at first use: it imports pydantic, and the hints may name types defined after the tool."""
-        from waypost._effects.signatures import Signature
-
-        signature = Signature(self.name, self.function, self._description, self._schema)
-        for role in ("reconcile", "approve", "key"):
-            if callable(hook := getattr(self, role)):
-                signature.check_hook(role, hook)
-        return signature
 
 
 AnyTool = Tool[..., Any]

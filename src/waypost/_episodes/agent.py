@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from waypost._agent.agent import Agent
@@ -15,8 +16,8 @@ from waypost._episodes.opening import open_episode
 from waypost._episodes.owned import OwnedEpisode
 from waypost._episodes.recipe import Recipe, Sandboxed, sandboxed_recipe
 from waypost._episodes.tools import EpisodeRuntime, file_tools
+from waypost._runs.api.run import Run
 from waypost._runs.options import RunOptions
-from waypost._runs.run import Run
 from waypost._runtimes.interface import Runtime
 
 
@@ -64,3 +65,6 @@ class EpisodeAgent(Agent):
 
     def _file_tools_for(self, run: Run) -> list[AnyTool]:
         return file_tools(self._episodes[run])
+
+    def _project_folder(self, run: Run) -> Path | None:
+        return self._episodes[run].workspace if run.workspace else None

@@ -15,7 +15,7 @@ from waypost._base.machine import boot_id
 from waypost._episodes import folders
 from waypost._episodes.folders import Packed
 from waypost._episodes.recipe import Recipe, plain
-from waypost._runs.log import moment
+from waypost._runs.api.log import moment
 from waypost._runtimes import sandboxes
 from waypost._runtimes.folders import locked, remove
 from waypost._runtimes.spec import Base, Mount, Spec

@@ -16,10 +16,10 @@ from waypost._base.secrets import Secrets
 from waypost._base.text import clip
 from waypost._episodes import folders
 from waypost._episodes.baseline import Manifest, StoredBaseline, bare_spec, save, store_covers, unpacked
+from waypost._episodes.folder_policy import secret_values
 from waypost._episodes.folders import Packed
 from waypost._episodes.recipe import WORKDIR, Recipe, plain
 from waypost._episodes.services import last_words, shell
-from waypost._runs.sandboxed import secret_values
 from waypost._runtimes import sandboxes
 from waypost._runtimes.scratch import scratch_in
 from waypost._runtimes.spec import Base, Spec

@@ -25,11 +25,12 @@ from waypost._episodes.opening import baseline_of, open_episode
 from waypost._episodes.proof import BaselineFinding, prove
 from waypost._episodes.recipe import read_recipe
 from waypost._episodes.verifier import EpisodeVerdict
-from waypost._journal.records import EPISODE
+from waypost._journal.extensions import EPISODE
+from waypost._runs.access import fold_of, row_of, secrets_of, setup_of, storage_of
+from waypost._runs.api.store import Store
+from waypost._runs.api.views import RunView
+from waypost._runs.folder.places import sandbox_home, sandbox_label
 from waypost._runs.options import RunOptions
-from waypost._runs.sandboxed import sandbox_home, sandbox_label
-from waypost._runs.store import Store
-from waypost._runs.views import RunView
 from waypost._runtimes import sandboxes
 from waypost._runtimes.probes import Probe, probe_each
 from waypost._runtimes.scratch import clear_scratch
@@ -59,8 +60,8 @@ def _views(store: Store) -> Iterator[tuple[RunView, EpisodeFacts]]:
     for run in store.runs():
         try:
             view = store.read(run.id)
-            if EPISODE in view._recorded:
-                yield view, facts_in(view._recorded, view.id, view._fold.trace)
+            if EPISODE.of(setup_of(view)) is not None:
+                yield view, facts_in(fold_of(view), view.id)
         except RunNotFound:
             pass
         except StoreDamaged:
@@ -84,15 +85,15 @@ class Baselines:
             file: The TOML file that describes it.
             on_output: Gets the output of the set-up commands as it comes.
         """
-        return Baseline(build(self._store._storage, self._store._secrets, read_recipe(file), on_output))
+        return Baseline(build(storage_of(self._store), secrets_of(self._store), read_recipe(file), on_output))
 
     def get(self, name: str) -> Baseline:
         """Find a build. `name` is `NAME@DIGEST`, or `NAME` for that name's latest."""
-        return Baseline(baselines.find(self._store._storage, name))
+        return Baseline(baselines.find(storage_of(self._store), name))
 
     def list(self) -> builtins.list[Baseline]:
         """Every build, the latest first."""
-        return [Baseline(stored) for stored in baselines.stored(self._store._storage)]
+        return [Baseline(stored) for stored in baselines.stored(storage_of(self._store))]
 
     def delete(self, name: str | Baseline) -> builtins.list[Baseline]:
         """Delete builds, and return them. Refused while an episode stands on one.
@@ -100,7 +101,7 @@ class Baselines:
         Args:
             name: One build, or a bare `NAME` for all of that name.
         """
-        storage = self._store._storage
+        storage = storage_of(self._store)
         found = baselines.find(storage, name)
         doomed = [found] if "@" in str(name) else baselines.stored(storage, f"{name}@")
         for view, facts in _views(self._store):
@@ -112,7 +113,7 @@ class Baselines:
 
     def check(self, name: str | Baseline) -> builtins.list[BaselineFinding]:
         """Try resume, reset and deletion on throw-away episodes of the baseline `name`: one finding for each."""
-        return prove(self._store, baselines.find(self._store._storage, name))
+        return prove(self._store, baselines.find(storage_of(self._store), name))
 
 
 class Episodes:
@@ -178,7 +179,7 @@ class Episodes:
     def inspect(self, id: str) -> EpisodeInfo:
         """How the episode `id` stands. This only reads, so it works while another process owns the episode."""
         view = self._store.read(id)
-        return self._info(view, facts_in(view._recorded, id, view._fold.trace), self._running())
+        return self._info(view, facts_in(fold_of(view), id), self._running())
 
     def list(self) -> builtins.list[EpisodeInfo]:
         """The episodes, the most recently changed first."""
@@ -186,11 +187,11 @@ class Episodes:
         return [self._info(view, facts, running) for view, facts in _views(self._store)]
 
     def _running(self) -> dict[str, str]:
-        return {sandbox.label: sandbox.id for sandbox in sandboxes.find(sandbox_home(self._store._storage))}
+        return {sandbox.label: sandbox.id for sandbox in sandboxes.find(sandbox_home(storage_of(self._store)))}
 
     def _info(self, view: RunView, facts: EpisodeFacts, running: dict[str, str]) -> EpisodeInfo:
-        storage = self._store._storage
-        runtime = running.get(sandbox_label(view._run))
+        storage = storage_of(self._store)
+        runtime = running.get(sandbox_label(row_of(view)))
         if facts.state == "running" and not runtime:
             elsewhere = facts.machine not in ("", host_name()) or (storage.shared and view.status == "running")
             runtime = facts.runtime if elsewhere else None
@@ -254,7 +255,7 @@ class Episodes:
 
     def sweep(self) -> builtins.list[str]:
         """Clear away what killed processes left on this machine. Returns the episodes whose runtime it ended."""
-        storage = self._store._storage
+        storage = storage_of(self._store)
         ended = []
         clear_scratch(storage.folder)
         for sandbox in sandboxes.recorded(sandbox_home(storage)):

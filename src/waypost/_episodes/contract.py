@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Literal
 
 import msgspec
 from blake3 import blake3
@@ -15,9 +15,10 @@ from msgspec import Struct
 from waypost._base.errors import UsageError, WaypostError
 from waypost._episodes.baseline import StoredBaseline
 from waypost._episodes.recipe import Recipe, plain
-from waypost._journal.records import EPISODE
+from waypost._journal.extensions import EPISODE
+from waypost._journal.fold import Fold
 from waypost._runs.options import check_positive
-from waypost._runs.session import Session
+from waypost._runs.session.session import Session
 
 _FORMAT = 1
 _FOR_EVER = 1e10  # seconds: JSON has no infinity
@@ -116,18 +117,20 @@ def stage_facts(session: Session, facts: EpisodeFacts, baseline: StoredBaseline)
         "storage": facts.storage,
         "episode_policy": blake3(json.dumps(plain(policy)).encode()).hexdigest(8),
     }
-    session.stage_setup(options=setup.options | {EPISODE: plain(facts)}, versions=setup.versions | versions)
+    session.draft.extend(EPISODE, plain(facts))
+    session.draft.change_setup(versions=setup.versions | versions)
 
 
-def facts_in(recorded: Mapping[str, Any], id: str, trace: str) -> EpisodeFacts:
-    if EPISODE not in recorded:
+def facts_in(fold: Fold, id: str) -> EpisodeFacts:
+    stored = EPISODE.of(fold.setup)
+    if stored is None:
         raise UsageError(f"Run {id} is not an episode. Choose another id; `waypost episode list` lists them.")
     try:
-        facts = msgspec.convert(recorded[EPISODE], EpisodeFacts)
+        facts = msgspec.convert(stored, EpisodeFacts)
     except msgspec.ValidationError:
         facts = None
     if facts is None or facts.format != _FORMAT:
         raise WaypostError(f"Episode {id} is recorded in a form that this waypost cannot read. Upgrade waypost.")
-    if facts.trace != trace:
-        return msgspec.structs.replace(facts, trace=trace, storage="", state="stopped", machine="")
+    if facts.trace != fold.trace:
+        return msgspec.structs.replace(facts, trace=fold.trace, storage="", state="stopped", machine="")
     return facts

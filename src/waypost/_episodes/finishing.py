@@ -17,18 +17,20 @@ from msgspec.structs import replace
 from waypost._base import faults
 from waypost._base.errors import RunNotFound, StoreDamaged, UsageError, WaypostError
 from waypost._episodes.contract import Contract, facts_in
+from waypost._episodes.expiry import delete_expired
 from waypost._episodes.opening import open_episode
 from waypost._episodes.overlay import Files, is_plain_path, read_folder
 from waypost._episodes.owned import OwnedEpisode
 from waypost._episodes.verifier import EpisodeVerdict, judge
+from waypost._journal.extensions import EPISODE_VERDICT, VerdictBrief
 from waypost._runs import options
-from waypost._runs.store import Store
-from waypost._runs.views import RunView
+from waypost._runs.access import fold_of, setup_of, storage_of
+from waypost._runs.api.store import Store
+from waypost._runs.api.views import RunView
 from waypost._runtimes.folders import once
 from waypost._storage.blobs import Batch
 from waypost._storage.roots import Root
 
-_VERDICT = "episode_verdict"
 _KIND = "verdict:"
 _FORMAT = 1
 
@@ -52,14 +54,15 @@ def _decode(data: bytes) -> Kept:
 
 def kept_in(view: RunView) -> Kept | None:
     """A fork, a reset or a rewind has its ancestor's setup, but has not finished."""
-    if _VERDICT not in view._recorded or facts_in(view._recorded, view.id, view._fold.trace).state != "finished":
+    brief = EPISODE_VERDICT.of(setup_of(view))
+    if brief is None or facts_in(fold_of(view), view.id).state != "finished":
         return None
-    return _decode(view._storage.blobs.read(bytes.fromhex(view._recorded[_VERDICT]["ref"])))
+    return _decode(storage_of(view).blobs.read(bytes.fromhex(brief["ref"])))
 
 
 def _roots(store: Store, id: str | None = None) -> list[Root]:
     """Named `verdict:ID@TIME`, since an id can be used again. Their time is when they expire, or 0."""
-    return store._storage.roots.list_roots(_KIND if id is None else f"{_KIND}{id}@")
+    return storage_of(store).roots.list_roots(_KIND if id is None else f"{_KIND}{id}@")
 
 
 def find(store: Store, id: str) -> Kept | None:
@@ -70,7 +73,7 @@ def find(store: Store, id: str) -> Kept | None:
         roots = _roots(store, id)
         if not roots:
             raise
-        return max((_decode(store._storage.blobs.read(root.body)) for root in roots), key=lambda k: k.verdict.time)
+        return max((_decode(storage_of(store).blobs.read(root.body)) for root in roots), key=lambda k: k.verdict.time)
 
 
 def hidden_files(contract: Contract) -> Files:
@@ -81,13 +84,13 @@ def conclude(episode: OwnedEpisode, command: str | None, hidden: Files, seconds:
     """Stop, judge, and commit the verdict."""
     session = episode.session
     episode.stop()
-    if session.has_staged():
+    if not session.draft.is_empty():
         episode.run.checkpoint()
     verdict, refs = judge(episode, command, hidden, seconds)
     kept = Kept(verdict=verdict, refs=refs, trace=session.fold.trace)
-    brief = {"status": verdict.status, "score": verdict.score, "ref": session.keep(msgspec.msgpack.encode(kept)).hex()}
-    session.staged.blobs += tuple(refs)
-    session.stage_setup(options=session.fold.setup.options | {_VERDICT: brief})
+    ref = session.draft.keep(msgspec.msgpack.encode(kept))
+    session.draft.keep_refs(refs)
+    session.draft.extend(EPISODE_VERDICT, VerdictBrief(status=verdict.status, score=verdict.score, ref=ref.hex()))
     episode.stage_facts(state="finished")
     reason = f"{verdict.status}: {verdict.reason}"
     episode.step(lambda: session.commit("finish", files=False, status="done", reason=reason))
@@ -106,7 +109,7 @@ def finish(
     options.check_positive("verify_seconds", verify_seconds)
     if verify is not None and (not verify.strip() or "\0" in verify):
         raise UsageError("The verifier is empty or holds a NUL. Give a shell command.")
-    store._expire()
+    delete_expired(store)
     folder = None if out is None else Path(os.path.realpath(out))
     kept = find(store, id)
     if kept is None:
@@ -129,7 +132,7 @@ def _judge_now(
     if folder:
         _check_empty(folder)
     view = store.read(id)
-    contract = facts_in(view._recorded, id, view._fold.trace).contract
+    contract = facts_in(fold_of(view), id).contract
     if verify and contract.verify not in (None, verify):
         raise UsageError(f"The contract of episode {id} has its own verifier, which cannot change. Give none.")
     if contract.artifacts and contract.retain == "nothing" and not folder:
@@ -137,7 +140,7 @@ def _judge_now(
     files = hidden_files(contract)
     if verify_files is not None:
         files |= read_folder(Path(verify_files))
-    as_it_was: options.RunOptions = {"state_version": view._fold.setup.state_version}
+    as_it_was: options.RunOptions = {"state_version": setup_of(view).state_version}
     with open_episode(store, id, as_it_was, start=False) as episode:
         if kept := kept_in(store.read(id)):  # another process was quicker
             return kept
@@ -167,7 +170,7 @@ def export(store: Store, kept: Kept, folder: Path) -> None:
             path = draft / "artifacts" / artifact.path
             path.parent.mkdir(parents=True, exist_ok=True)
             with open(path, "wb") as file:
-                file.writelines(store._storage.blobs.stream(ref))
+                file.writelines(storage_of(store).blobs.stream(ref))
                 os.fchmod(file.fileno(), 0o755 if artifact.executable else 0o644)
                 file.flush()
                 os.fsync(file.fileno())  # retention may be about to delete the only other copy
@@ -180,7 +183,7 @@ def export(store: Store, kept: Kept, folder: Path) -> None:
 
 def _retain(store: Store, id: str, kept: Kept, *, exported: bool) -> None:
     try:
-        contract = facts_in(store.read(id)._recorded, id, kept.trace).contract
+        contract = facts_in(fold_of(store.read(id)), id).contract
     except RunNotFound:
         return
     if contract.retain == "workspace" and not contract.retain_seconds:
@@ -189,10 +192,10 @@ def _retain(store: Store, id: str, kept: Kept, *, exported: bool) -> None:
         if kept.refs and not exported:  # a killed `finish` has yet to deliver them
             return
         kept = replace(kept, refs=[])
-    batch = Batch(store._storage.blobs)
+    batch = Batch(storage_of(store).blobs)
     ref = batch.put(msgspec.msgpack.encode(kept), reuse=False)
     until = kept.verdict.time.timestamp() + contract.retain_seconds if contract.retain_seconds else 0
-    store._storage.roots.put(
+    storage_of(store).roots.put(
         Root(f"{_KIND}{id}@{kept.verdict.time.timestamp()}", until, [], [ref, *kept.refs], ref), batch
     )
     faults.reach("finish.retained")
@@ -202,7 +205,7 @@ def _retain(store: Store, id: str, kept: Kept, *, exported: bool) -> None:
 
 def _delete_run(store: Store, id: str) -> None:
     view = store.read(id)
-    facts_in(view._recorded, id, view._fold.trace)  # refuses a run that is no episode
+    facts_in(fold_of(view), id)  # refuses a run that is no episode
     store.delete(id)
 
 
@@ -220,5 +223,5 @@ def _forget(store: Store, id: str) -> bool:
     """Drop the verdicts and artifacts that episodes of this id have left. False if there were none."""
     roots = _roots(store, id)
     for root in roots:
-        store._storage.roots.delete(root.name)
+        storage_of(store).roots.delete(root.name)
     return bool(roots)

@@ -9,8 +9,9 @@ from waypost._episodes.baseline import StoredBaseline
 from waypost._episodes.pristine import Pristine
 from waypost._episodes.recipe import Recipe
 from waypost._journal.records import Folder
-from waypost._runs import files
-from waypost._runs.session import Session
+from waypost._runs.folder.attach import attach
+from waypost._runs.folder.places import cache_file, made_folder
+from waypost._runs.session.session import Session
 from waypost._runtimes.folders import remove
 from waypost._workspace.workspace import Workspace
 
@@ -31,7 +32,7 @@ def persisted_in(folder: Path, recipe: Recipe) -> dict[str, Path]:
 
 class MadeFolder:
     def __init__(self, session: Session, baseline: StoredBaseline) -> None:
-        self.path = files.made_folder(session.storage, session.run)
+        self.path = made_folder(session.storage, session.run)
         self._session = session
         self._baseline = baseline
         self._pristine: Pristine | None = None
@@ -50,8 +51,8 @@ class MadeFolder:
                 remove(self.path / "persist")
                 remove(self.path / "layer")
             self._used = None
-            session.workspace, session.fold.folder = used
-            session.staged.folder = session.fold.folder
+            session.workspace, folder = used
+            session.draft.set_folder(folder)
             return
         self.drop()
         first = self._baseline.manifest.parts["workspace"]
@@ -62,7 +63,7 @@ class MadeFolder:
     def attach(self) -> None:
         session = self._session
         session.options["workspace"] = self.path
-        files.attach(session)
+        attach(session)
         session.storage.leases.start_work(session.lease)
 
     def set_aside(self) -> None:
@@ -76,7 +77,7 @@ class MadeFolder:
         self.set_aside()
         self.close()
         self._pristine = None
-        files.cache_file(self._session.storage, self._session.run.number).unlink(missing_ok=True)
+        cache_file(self._session.storage, self._session.run.number).unlink(missing_ok=True)
         remove(self.path)
 
     def close(self) -> None:

@@ -12,15 +12,18 @@ from waypost._base.machine import boot_id, host_name, user_name
 from waypost._episodes import baseline as baselines
 from waypost._episodes.baseline import Baseline, Manifest, StoredBaseline
 from waypost._episodes.contract import Contract, EpisodeFacts, facts_in, stage_facts
+from waypost._episodes.folder_policy import EpisodeFolder
 from waypost._episodes.owned import OwnedEpisode
 from waypost._episodes.recipe import Recipe, plain
+from waypost._journal.kinds import Kind
 from waypost._journal.records import Folder
-from waypost._runs import files, sandboxed
+from waypost._runs.access import storage_of
+from waypost._runs.api.run import Run
+from waypost._runs.api.store import Store
+from waypost._runs.folder.places import end_sandboxes, made_folder, sandbox_home, sandbox_label
 from waypost._runs.lifecycle import new_trace, open_session
 from waypost._runs.options import RunOptions
-from waypost._runs.run import Run
-from waypost._runs.session import Session
-from waypost._runs.store import Store
+from waypost._runs.session.session import Session
 from waypost._runtimes import sandboxes
 from waypost._runtimes.sandbox import Sandbox
 from waypost._runtimes.spec import Base
@@ -45,16 +48,16 @@ def open_episode(
     keep_running: bool = False,
     only_new: bool = False,
     force: bool = False,
-    event: str = "",
+    event: Kind = "",
 ) -> OwnedEpisode:
     """`recipe` stands in for a baseline, to put a sandbox over the folder in `options`."""
     if not isinstance(contract, Contract | None):
         raise UsageError(f"contract is {contract!r:.60}. Give a Contract.")
-    wanted = None if baseline is None else baselines.find(store._storage, baseline)
+    wanted = None if baseline is None else baselines.find(storage_of(store), baseline)
     if wanted is None and recipe is None:
-        store._storage.catalog.find(id)
+        storage_of(store).catalog.find(id)
     opening = _Opening(wanted, contract, recipe, only_new, force)
-    session = open_session(store._storage, store._secrets, id, options.copy(), prepare=opening.prepare)
+    session = open_session(store, id, options.copy(), policy=opening)
     episode = OwnedEpisode(Run(session), opening.baseline, opening.sandbox, keep_running=keep_running)
     try:
         if event and not opening.sandbox:
@@ -71,8 +74,8 @@ def open_episode(
     return episode
 
 
-class _Opening:
-    """Runs under the lease, before anything is committed or any file is touched."""
+class _Opening(EpisodeFolder):
+    """The policy of an owner that has asked for an episode, which it may have to create."""
 
     baseline: StoredBaseline
 
@@ -98,7 +101,7 @@ class _Opening:
         if facts.baseline and session.options.get("workspace") is not None:
             raise UsageError("An episode on a baseline has a workspace of its own. Name no folder for it.")
         stage_facts(session, facts, self.baseline)
-        sandboxed.prepare(session)
+        super().prepare(session)
         path = session.secrets.locate(plain(facts.contract)) if self.created else None
         if path:
             raise UsageError(f"The contract's {path[0]} holds a secret, which would be stored. Use its variable.")
@@ -110,14 +113,14 @@ class _Opening:
 
     def _adopt_or_end_sandboxes(self, session: Session, facts: EpisodeFacts) -> None:
         storage = session.storage
-        for sandbox in sandboxes.find(sandboxed.sandbox_home(storage), sandboxed.sandbox_label(session.run)):
+        for sandbox in sandboxes.find(sandbox_home(storage), sandbox_label(session.run)):
             if facts.machine and facts.state == "running" and sandbox.id == facts.runtime:
                 self.sandbox = sandbox
-                session.tended = True
+                self.is_tended = True
             else:
                 sandbox.stop()
         if not self.sandbox:
-            sandboxed.end_sandboxes(storage, session.run)
+            end_sandboxes(storage, session.run)
 
     def _create(self, session: Session) -> EpisodeFacts:
         if not (self.wanted or self.recipe):
@@ -141,7 +144,7 @@ class _Opening:
         half_made = bool(session.lease.abandoned and fold.last.kind == "create")
         if self.only_new and not half_made:
             raise UsageError(f"There is already a run {id}. Choose another id, or start or reset that episode.")
-        facts = facts_in(fold.setup.options, id, fold.trace)
+        facts = facts_in(fold, id)
         if (self.wanted and str(self.wanted) != facts.baseline) or (self.recipe and facts.baseline):
             raise UsageError(
                 f"Episode {id} was made on {facts.baseline or 'your own folder'}, and cannot resume on "
@@ -166,7 +169,7 @@ def _completed(contract: Contract, usual: Contract) -> Contract:
 def _choose_folder(session: Session) -> None:
     """Nobody's work is in a folder that waypost made, so a stale or doubtful one is simply restored."""
     was = session.fold.folder
-    made = files.made_folder(session.storage, session.run)
+    made = made_folder(session.storage, session.run)
     if session.fold.progress.tree is None or (was and not was.path.endswith(f"/workspaces/{made.name}")):
         return  # it has no files yet, or it is a fork that was given a folder
     session.options["workspace"] = made

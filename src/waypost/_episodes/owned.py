@@ -17,15 +17,18 @@ from waypost._base import faults
 from waypost._base.errors import RunPaused, RunWaiting, UsageError, WaypostError, warn
 from waypost._base.machine import host_name
 from waypost._base.text import clip, name_some
-from waypost._effects.ledger import Ledger
 from waypost._episodes import folders
 from waypost._episodes.baseline import StoredBaseline, bare_spec, store_covers, unpacked
 from waypost._episodes.contract import Contract, EpisodeFacts, facts_in, stage_facts
+from waypost._episodes.folder_policy import secret_values
 from waypost._episodes.made_folder import MadeFolder, persisted_in, workspace_in
 from waypost._episodes.services import run_outside, shell, start_services, wind_down
+from waypost._journal.kinds import Kind, Status
+from waypost._runs.access import session_of
+from waypost._runs.api.run import Run
+from waypost._runs.branches.rewind import apply_rewind, plan_for, stage_rewind
+from waypost._runs.folder.places import sandbox_home, sandbox_label
 from waypost._runs.options import check_positive
-from waypost._runs.run import Run
-from waypost._runs.sandboxed import sandbox_home, sandbox_label, secret_values
 from waypost._runtimes import sandboxes
 from waypost._runtimes.sandbox import Result, Sandbox
 from waypost._runtimes.spec import SandboxGone, Spec
@@ -44,7 +47,7 @@ class OwnedEpisode:
         self.run = run
         self.id = run.id
         self.baseline = baseline
-        self.session = run._session
+        self.session = session_of(run)
         self.recipe = baseline.recipe
         self.sandbox = sandbox
         self.keep_running = keep_running
@@ -166,7 +169,7 @@ class OwnedEpisode:
 
     @property
     def facts(self) -> EpisodeFacts:
-        return facts_in(self.session.fold.setup.options, self.id, self.session.fold.trace)
+        return facts_in(self.session.fold, self.id)
 
     def stage_facts(self, **changes: Any) -> None:
         """Stage new facts for the next checkpoint."""
@@ -182,7 +185,7 @@ class OwnedEpisode:
     def step(self, work: Callable[..., T], *args: Any) -> T:
         """Do work that a stop signal must not cut in two."""
         self.session.check_open()
-        return self.run._uninterrupted(work, *args)
+        return self.session.uninterrupted(work, *args)
 
     def live_sandbox(self) -> Sandbox:
         """The sandbox; a new one if a rewind or a crash has ended it."""
@@ -204,7 +207,7 @@ class OwnedEpisode:
         workspace = workspace_in(folder, recipe)
         workspace.mkdir(exist_ok=True)
         persist = persisted_in(folder, recipe)
-        env = recipe.env | secret_values(recipe.secrets, dict(session.secrets._named))
+        env = recipe.env | secret_values(recipe.secrets, session.secrets.by_name())
         spec = replace(spec, label=sandbox_label(session.run), workspace=workspace, persist=persist, env=env)
         return replace(spec, mounts=spec.mounts + store_covers(spec, storage, cache))
 
@@ -219,7 +222,7 @@ class OwnedEpisode:
     def drop_files(self) -> None:
         self.made.drop()
 
-    def _start(self, kind: str = "start") -> None:
+    def _start(self, kind: Kind = "start") -> None:
         if self.runtime_id:
             return
         session = self.session
@@ -246,7 +249,8 @@ class OwnedEpisode:
             sandbox.stop()
             if is_new:
                 self.drop_files()
-                session.fold.progress.tree = session.fold.folder = session.staged.folder = None
+                session.draft.set_tree(None)
+                session.draft.set_folder(None)
             raise
         self.sandbox = sandbox
         self._outlives = self.keep_running
@@ -262,9 +266,9 @@ class OwnedEpisode:
         text = f"The sandbox was restarted. All processes are gone, and so are changes to unsaved paths. Saved: {kept}."
         if recipe.services:
             text += f" These services are running again: {name_some([service.name for service in recipe.services])}."
-        progress.background = ()
+        self.session.draft.set_background([])
         if not any(text in waiting for _, waiting in progress.inbox):
-            self.session.notify(text)
+            self.session.draft.notify(text)
 
     def _end_runtime(self) -> None:
         """At once, saving nothing."""
@@ -273,7 +277,7 @@ class OwnedEpisode:
         if sandbox:
             sandbox.stop()
 
-    def _stop(self, status: str = "", reason: str = "", kind: str = "stop") -> int:
+    def _stop(self, status: Status | None = None, reason: str = "", kind: Kind = "stop") -> int:
         session = self.session
         try:
             if self.sandbox:
@@ -312,26 +316,17 @@ class OwnedEpisode:
             raise UsageError(f"A call of episode {self.id} is running. Reset it once that has ended.")
         self._end_runtime()
         origin = self._origin()
-        was = session.fold
         # The first checkpoint has no files, so retention has nothing of it to drop.
         session.storage.maintenance.undrop(origin)
-        fresh = session.journal.fold(origin)
-        fresh.setup = replace(was.setup, goal=fresh.setup.goal)
-        fresh.trace = was.trace
         self.made.set_aside()
-        session.load(fresh)
-        staged = session.staged
-        staged.owner = session.owner
-        staged.setup = fresh.setup
-        staged.trace = fresh.trace
-        staged.source = f"{session.storage.catalog.name(origin.run)}@{origin.seq}"
+        plan = plan_for(session, origin)
+        stage_rewind(session, plan, afresh=True)
         self.stage_facts(state="stopped", storage="", runtime="", machine="")
         try:
-            session.commit("rewind", files=False, reason=f"to {staged.source}, for a reset", parent=origin)
+            apply_rewind(session, plan, f"to {plan.target.name}, for a reset")
         except BaseException:
             session.closed = True  # it has neither the old files nor the new
             raise
-        session.ledger = Ledger(session.journal, session.run, session.seq)
         self._start("reset")
 
 

@@ -15,8 +15,9 @@ from waypost._episodes.baseline import StoredBaseline
 from waypost._episodes.opening import open_episode
 from waypost._episodes.owned import OwnedEpisode
 from waypost._episodes.services import OutsideFailed
-from waypost._runs.sandboxed import sandbox_home
-from waypost._runs.store import Store
+from waypost._runs.access import storage_of
+from waypost._runs.api.store import Store
+from waypost._runs.folder.places import sandbox_home
 from waypost._runtimes import sandboxes
 from waypost._runtimes.spec import HOME
 
@@ -113,7 +114,7 @@ class _Proof:
         import psutil
 
         id = f"{self.marker}-a"
-        storage = self.store._storage
+        storage = storage_of(self.store)
         with contextlib.suppress(OutsideFailed), open_episode(self.store, id, {}, keep_running=True) as episode:
             self.soil(episode)
         self.delete_all()

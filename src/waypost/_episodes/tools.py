@@ -18,6 +18,7 @@ from waypost._agent.file_tools import FileTools, read_output, workspace_writer
 from waypost._agent.shell import shell_tool
 from waypost._base.errors import ToolFailed
 from waypost._base.text import clip
+from waypost._effects.access import make_unheld
 from waypost._effects.tools import AnyTool, Tool
 from waypost._episodes.owned import OwnedEpisode
 from waypost._runtimes.interface import Finished
@@ -193,7 +194,7 @@ def _files_in(archives: IO[bytes]) -> Iterator[tuple[str, bytes]]:
 def _outside_writer(function: Callable[..., str]) -> AnyTool:
     """For a sandbox with a writable mount: a write there is one that no rollback undoes."""
     tool = Tool(function, effect="external", on_doubt="tell")
-    tool._unheld = True
+    make_unheld(tool)
     return tool
 
 

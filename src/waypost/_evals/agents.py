@@ -13,13 +13,14 @@ from blake3 import blake3
 from waypost._base.codec import encode
 from waypost._base.errors import RunPaused, UsageError, WaypostError, describe
 from waypost._base.modules import load_module
+from waypost._effects.access import asks_user
 from waypost._effects.tools import Tool
 from waypost._episodes.owned import OwnedEpisode
 from waypost._episodes.services import shell
 from waypost._episodes.tools import sandbox_tools
 from waypost._evals.suite import MOST_COMMAND_BYTES, AgentSpec, Task
+from waypost._runs.api.run import Run
 from waypost._runs.options import check_positive
-from waypost._runs.run import Run
 from waypost._runtimes.sandbox import Result
 
 _KEPT_BYTES = 1 << 20  # of each stream of a command: its end
@@ -69,7 +70,7 @@ class Attempt:
             raise UsageError(f"A command is text of up to {MOST_COMMAND_BYTES:,} bytes, without NUL. Use a file.")
         run = self._episode.run
         session = self._episode.session
-        if session.running or session.open:  # inside a tool's call, which has checkpoints of its own
+        if session.running or session.draft.open_calls:  # inside a tool's call, which has checkpoints of its own
             return self._commands.run(command, timeout)
         if name is None:
             place = blake3(encode([run.turn, len(session.fold.messages), run.state, command])).hexdigest(16)
@@ -79,7 +80,7 @@ class Attempt:
 
     async def aexec(self, command: str, *, timeout: float | None = None, name: str | None = None) -> Result:
         """As `exec`, for an async function."""
-        from waypost._runs.aio import off_loop
+        from waypost._runs.calls.async_drive import off_loop
 
         return await off_loop(lambda: self.exec(command, timeout=timeout, name=name))
 
@@ -153,7 +154,7 @@ def _call_function(function: Callable[..., Any], run: Run, attempt: Attempt) -> 
     if inspect.iscoroutinefunction(function):
         import asyncio
 
-        from waypost._runs.aio import AsyncRun
+        from waypost._runs.api.aio import AsyncRun
 
         asyncio.run(function(AsyncRun(run), attempt))
     else:
@@ -161,14 +162,17 @@ def _call_function(function: Callable[..., Any], run: Run, attempt: Attempt) -> 
 
 
 def _drive_model(spec: AgentSpec, episode: OwnedEpisode) -> None:
-    from waypost._agent.agent import Agent
+    from waypost._agent.loop import Loop, LoopSettings
+    from waypost._agent.models import Provider
 
     assert spec.model
-    run = episode.run
-    agent = Agent(spec.model, reply_tokens=spec.reply_tokens, model_options=spec.options)
-    run._session.drive_with(spec.model)
-    unattended = [tool for tool in run.working.tools if not tool._asks]  # a question would get no answer
-    for _ in agent._loop(run, [*sandbox_tools(episode), *unattended]):
+    options = dict(spec.options)
+    provider_tools = options.pop("tools", None) or []
+    settings = LoopSettings(model=Provider(spec.model), model_options=options, reply_tokens=spec.reply_tokens)
+    unattended = [tool for tool in episode.run.working.tools if not asks_user(tool)]  # a question would get no answer
+    loop = Loop(episode.run, settings)
+    loop.review_last_reply()
+    for _ in loop.events([*sandbox_tools(episode), *unattended, *provider_tools]):
         pass
 
 
@@ -176,7 +180,7 @@ def _saver(episode: OwnedEpisode, seconds: float, draining: Callable[[], bool]) 
     def save_if_due() -> None:
         if draining():
             raise RunPaused("Its worker is draining.")
-        if time.time() - episode.session.saved_at >= seconds:
+        if time.time() - episode.session.saved.time >= seconds:
             episode.live_sandbox().flush()
             episode.run.checkpoint()
 

@@ -6,13 +6,13 @@ import os
 import re
 import time
 from itertools import pairwise
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from msgspec import Struct
 from msgspec.structs import asdict
 
 from waypost._base import faults
-from waypost._base.errors import RunNotFound, RunPaused, UsageError, WaypostError
+from waypost._base.errors import RunNotFound, RunPaused, UnusableReplies, UsageError, WaypostError
 from waypost._base.text import clip
 from waypost._dialects import DIALECTS
 from waypost._episodes import finishing
@@ -25,20 +25,20 @@ from waypost._episodes.verifier import TASK_READY, ready_tree
 from waypost._evals import agents, results
 from waypost._evals.plan import Plan, attempt_id
 from waypost._evals.suite import Task
+from waypost._journal.extensions import ATTEMPT_ENDED, EVALUATION, AttemptEnding, AttemptIdentity
 from waypost._journal.reader import Span
-from waypost._journal.records import Setback
-from waypost._runs import watching
-from waypost._runs.files import made_folder
+from waypost._runs.access import fold_of, row_of, storage_of
+from waypost._runs.api.store import Store
+from waypost._runs.api.views import RunView
+from waypost._runs.folder.places import made_folder
 from waypost._runs.options import RunOptions
-from waypost._runs.session import Session
-from waypost._runs.store import Store
-from waypost._runs.views import RunView
+from waypost._runs.session.events import watchers
+from waypost._runs.session.session import Session
 
-EVALUATION = "evaluation"  # in `Setup.options`: which attempt an episode is
 _SETUP_SECONDS = 3600
 _LOG_BYTES = 4000
 # A broken or truncated reply is the provider's doing, and so is not here.
-_MODEL_FAILURES: dict[Setback, str] = {
+_MODEL_FAILURES: dict[str, str] = {
     "refused": "refused",
     "empty": "unusable",
     "cut": "unusable",
@@ -70,7 +70,7 @@ class Supervisor(Protocol):
 def run_attempt(store: Store, assignment: Assignment, supervisor: Supervisor) -> None:
     id = attempt_id(assignment.evaluation, assignment.task, assignment.number)
     task = assignment.plan.task(store, assignment.task)
-    identity = {"id": assignment.evaluation, "task": assignment.task, "attempt": assignment.number}
+    identity: AttemptIdentity = {"id": assignment.evaluation, "task": assignment.task, "attempt": assignment.number}
     with _open(store, assignment.plan, task, id, identity) as episode:
         if episode.facts.state != "finished":
             if not results.ending(store.read(id)):
@@ -91,12 +91,12 @@ def _work_on(store: Store, episode: OwnedEpisode, assignment: Assignment, task: 
         _record_ending(episode, ended | {"retries": assignment.retries})
 
 
-def _open(store: Store, plan: Plan, task: Task, id: str, identity: dict[str, Any]) -> OwnedEpisode:
+def _open(store: Store, plan: Plan, task: Task, id: str, identity: AttemptIdentity) -> OwnedEpisode:
     agent = plan.agent
     options: RunOptions = {
-        "_recorded": {EVALUATION: identity},
+        "_recorded": EVALUATION.entry(identity),
         "hold_repeats": False,
-        "wait": store._storage.leases.seconds + 5,  # the attempts of a killed evaluation may still be dying
+        "wait": storage_of(store).leases.seconds + 5,  # the attempts of a killed evaluation may still be dying
         "system": agent.system,
         "dialect": agent.model.partition(":")[0] if agent.model else agent.dialect,
         "context_window": agent.context_window,
@@ -125,9 +125,9 @@ def _open(store: Store, plan: Plan, task: Task, id: str, identity: dict[str, Any
 
 def _check_own_folder(view: RunView) -> None:
     """A stored run must not lead a worker to a folder of its machine, or to another recipe than the one it checked."""
-    made = made_folder(view._storage, view._run)
+    made = made_folder(storage_of(view), row_of(view))
     folder = view.workspace
-    if facts_in(view._recorded, view.id, view._fold.trace).recipe or (folder and folder.parts[-2:] != made.parts[-2:]):
+    if facts_in(fold_of(view), view.id).recipe or (folder and folder.parts[-2:] != made.parts[-2:]):
         raise UsageError(
             f"Run {view.id} works in a folder that no evaluation made. Delete it, then repeat the command."
         )
@@ -197,7 +197,7 @@ def _let_agent_work(
     left = task.seconds - spent
     token_limit = task.tokens + start.input_tokens + start.output_tokens if task.tokens else None
     turn_limit = task.turns + start.turn if task.turns else None
-    session.stage_setup(deadline=began + left, token_budget=token_limit, turn_budget=turn_limit)
+    session.draft.change_setup(deadline=began + left, token_budget=token_limit, turn_budget=turn_limit)
     paused, ended = _act_watched(episode, assignment, task, supervisor, left)
     progress = session.fold.progress
     if time.time() >= began + left and ended.get("agent_exit_code") is None:
@@ -236,7 +236,7 @@ def _act_watched(
     """Whether the run paused, and what is known of the agent's ending."""
     ended: dict[str, Any] = {"stopped": "finished"}
     watcher = _Watcher(episode, supervisor)
-    watching.watchers.append(watcher)
+    watchers.append(watcher)
     supervisor.alarm(seconds)
     try:
         if result := agents.act(assignment.plan.agent, episode, task, assignment.number, supervisor.draining):
@@ -250,25 +250,15 @@ def _act_watched(
         raise UsageError(
             f"The agent names no dialect. Set its key 'dialect' to one of {', '.join(DIALECTS)}."
         ) from None
-    except WaypostError as error:
-        stopped = _how_the_model_failed(episode.session)
+    except UnusableReplies as error:  # the model's answer to the task: as an error it would be left out of the score
+        stopped = _MODEL_FAILURES.get(error.setback)
         if not stopped:
             raise
         ended |= {"stopped": stopped, "agent_log": episode.session.secrets.hide(str(error))[:_LOG_BYTES]}
     finally:
         supervisor.alarm(None)
-        watching.watchers.remove(watcher)
+        watchers.remove(watcher)
     return watcher.paused, ended
-
-
-def _how_the_model_failed(session: Session) -> str:
-    """The row's `stopped`, if the run has just given up on the model's own replies.
-
-    That is the model's answer to the task. As an error it would be asked again, and left out of the score.
-    """
-    progress = session.fold.progress
-    has_given_up = not progress.setbacks and session.open_request is None
-    return _MODEL_FAILURES.get(progress.setback, "") if has_given_up else ""
 
 
 def _record_ending(episode: OwnedEpisode, ended: dict[str, Any]) -> None:
@@ -276,7 +266,8 @@ def _record_ending(episode: OwnedEpisode, ended: dict[str, Any]) -> None:
     session = episode.session
     seq = episode.session.seq
     ended |= {"trace": session.fold.trace}
-    session.stage_setup(options=session.fold.setup.options | {results.ENDED: ended}, deadline=None)
+    session.draft.extend(ATTEMPT_ENDED, cast(AttemptEnding, ended))
+    session.draft.change_setup(deadline=None)
     if episode.stop() == seq:
         episode.run.checkpoint()
     faults.reach("attempt.ended")

@@ -20,12 +20,13 @@ from msgspec.structs import replace
 from waypost._base.errors import RunPaused, UsageError
 from waypost._base.retry import backoff
 from waypost._episodes import baseline as baselines
+from waypost._episodes.folder_policy import secret_values
 from waypost._evals.attempt_steps import Assignment
 from waypost._evals.plan import Plan
 from waypost._evals.results import make_row
 from waypost._evals.suite import AgentSpec
-from waypost._runs.sandboxed import secret_values
-from waypost._runs.store import Store
+from waypost._runs.access import secrets_of, storage_of
+from waypost._runs.api.store import Store
 
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 10  # for an agent to stop by itself at its time limit
@@ -120,12 +121,12 @@ class Worker:
 
     def check(self, function: str) -> None:
         """Refuse an agent's function that cannot be loaded."""
-        if error := self._do({"check": function}, secrets_of(self._store)).error:
+        if error := self._do({"check": function}, secrets_to_hide(self._store)).error:
             raise UsageError(error)
 
     def attempt(self, evaluation: str, plan: Plan, task: str, number: int, retries: int) -> dict[str, Any]:
         """The attempt's row. A retry resumes from the last checkpoint."""
-        storage = self._store._storage
+        storage = storage_of(self._store)
         failures = 0
         late = False
         place = {"store": storage.address, "lease_seconds": storage.leases.seconds}
@@ -135,7 +136,7 @@ class Worker:
             if row["status"] != "error":
                 break
             self._wait(0)
-            secrets = secrets_of(self._store, baselines.find(storage, plan.tasks[task].baseline).recipe.secrets)
+            secrets = secrets_to_hide(self._store, baselines.find(storage, plan.tasks[task].baseline).recipe.secrets)
             job = Assignment(evaluation, plan, task, number, failures, late)
             ending = self._do(place | {"attempt": msgspec.to_builtins(job)}, secrets)
             late |= ending.late
@@ -153,9 +154,9 @@ class Worker:
         return row | {"retries": max(failures, row["retries"])}
 
 
-def secrets_of(store: Store, names: Sequence[str] = ()) -> dict[str, str]:
+def secrets_to_hide(store: Store, names: Sequence[str] = ()) -> dict[str, str]:
     """All that an error's text must not hold: the user's, the store's password, and a baseline's `names`."""
-    return store._secrets | store._storage.secrets | secret_values(list(names), store._secrets, required=False)
+    return secrets_of(store) | storage_of(store).secrets | secret_values(list(names), secrets_of(store), required=False)
 
 
 def _parsed(line: bytes) -> dict[str, Any]:

@@ -26,7 +26,8 @@ from waypost._evals.results_file import Key, ResultsFile
 from waypost._evals.scores import summarize
 from waypost._evals.suite import Suite, load_suite
 from waypost._runs import options
-from waypost._runs.store import Store
+from waypost._runs.access import session_of, storage_of, store_of
+from waypost._runs.api.store import Store
 
 Rows = Generator[dict[str, Any], None, None]
 
@@ -86,11 +87,11 @@ def evaluate(
         on_progress: Gets an `EvaluationProgress` at each step.
     """
     _check_arguments(jobs, retries, tasks, artifacts)
-    if fleet and store not in (None, fleet._store):
+    if fleet and store not in (None, store_of(fleet)):
         raise UsageError("The store is not the fleet's. Leave it out.")
     loaded = load_suite(suite, agent=agent, overrides={"attempts": attempts, "seconds": seconds, "tokens": tokens})
     with contextlib.ExitStack() as stack:
-        store = fleet._store if fleet else store or stack.enter_context(Store())
+        store = store_of(fleet) if fleet else store or stack.enter_context(Store())
         file = ResultsFile(Path(out))
         stack.callback(file.release)
         id = _existing(store, loaded, file, resume)
@@ -108,7 +109,10 @@ def evaluate(
         done = total - len(evaluation.pending())
         resumed = f", of which {done} have finished" if done else ""
         on_progress(EvaluationProgress(f"Evaluation {evaluation.id}: {total} attempts{resumed}.", done, total))
-        rows = fleet._evaluate(evaluation, jobs, retries) if fleet else evaluation.run(jobs or _cores(), retries)
+        if fleet:
+            rows = fleet._evaluate(evaluation, jobs, retries)  # noqa: SLF001 - fleets are a layer above this one
+        else:
+            rows = evaluation.run(jobs or _cores(), retries)
         for row in stack.enter_context(contextlib.closing(rows)):
             done += 1
             on_progress(EvaluationProgress(f"[{done}/{total}] {_in_brief(row)}", done, total, row))
@@ -169,9 +173,9 @@ def _owning(store: Store, id: str | None, draft: UnsavedPlan, file: ResultsFile)
         finally:
             evaluation.tidy()
         if left := len(evaluation.pending()):
-            run._session.commit("close", status="failed", reason=f"{left} attempts have no verdict")
+            session_of(run).commit("close", status="failed", reason=f"{left} attempts have no verdict")
         else:
-            run._session.commit("close", status="done")
+            session_of(run).commit("close", status="done")
 
 
 class Evaluation:
@@ -262,7 +266,7 @@ def _existing(store: Store, suite: Suite, file: ResultsFile, asked: str | None) 
         raise UsageError(f"{file.path} holds evaluation {written}, not {asked}. Name another --out.")
     if written:
         try:
-            store._storage.catalog.find(written)
+            storage_of(store).catalog.find(written)
         except RunNotFound:
             raise UsageError(
                 f"{file.path} holds evaluation {written}, which is not in this store. Name its store, or another --out."

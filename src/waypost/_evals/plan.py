@@ -14,7 +14,8 @@ from msgspec import Struct
 from waypost._base.errors import UsageError, WaypostError
 from waypost._episodes.overlay import Files, is_plain_path
 from waypost._evals.suite import AgentSpec, Task
-from waypost._runs.store import Store
+from waypost._runs.access import storage_of
+from waypost._runs.api.store import Store
 
 FORMAT = 1
 
@@ -49,7 +50,7 @@ class Plan(Struct, frozen=True, kw_only=True):
 
     def task(self, store: Store, id: str) -> Task:
         entry = self.tasks[id]
-        read = store._storage.blobs.read
+        read = storage_of(store).blobs.read
         files, hidden = (msgspec.msgpack.decode(read(ref), type=Files) for ref in (entry.files, entry.verify_files))
         for name, (mode, _) in chain(files.items(), hidden.items(), self.agent.script.items()):
             if not is_plain_path(name) or mode not in (0o644, 0o755):

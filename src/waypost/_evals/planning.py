@@ -16,18 +16,29 @@ from waypost._episodes import finishing
 from waypost._episodes.baseline import StoredBaseline
 from waypost._episodes.build import build
 from waypost._episodes.contract import facts_in
+from waypost._episodes.folder_policy import secret_values
 from waypost._episodes.overlay import Files
 from waypost._episodes.recipe import Recipe, read_recipe
 from waypost._episodes.verifier import TASK_READY
-from waypost._evals.attempt_steps import EVALUATION
 from waypost._evals.attempts import Worker
 from waypost._evals.plan import Plan, Source, StoredTask, attempts_at, read_plan
 from waypost._evals.results_file import ResultsFile
 from waypost._evals.suite import Suite, Task
-from waypost._runs.run import Run
-from waypost._runs.sandboxed import secret_values
-from waypost._runs.store import Store
-from waypost._runs.views import RunView
+from waypost._journal.extensions import EVALUATION
+from waypost._runs.access import (
+    fold_of,
+    journal_of,
+    point_of,
+    row_of,
+    secrets_of,
+    session_of,
+    set_secrets,
+    setup_of,
+    storage_of,
+)
+from waypost._runs.api.run import Run
+from waypost._runs.api.store import Store
+from waypost._runs.api.views import RunView
 
 _ANEW = "Put it back, or start a new evaluation with another --out"
 Tell = Callable[[str], object]
@@ -43,7 +54,7 @@ class UnsavedPlan(NamedTuple):
     def save(self, store: Store, run: Run, old: Plan | None, file: ResultsFile) -> Plan:
         """Tasks may be added to a plan, and corrected until one of their attempts is scored. Those then start over."""
         suite = self.suite
-        session = run._session
+        session = session_of(run)
         entries = dict(old.tasks) if old else {}
         refs: dict[int, bytes] = {}  # tasks share the suite's own files
         outdated: list[str] = []
@@ -73,7 +84,7 @@ class UnsavedPlan(NamedTuple):
                     )
                 outdated += begun
             entries[task.id] = entry
-            session.staged.blobs += (entry.task, entry.files, entry.verify_files)
+            session.draft.keep_refs([entry.task, entry.files, entry.verify_files])
         for attempt in outdated:
             store.delete(attempt)
         plan = Plan(agent=suite.agent, source=self.source, tasks=entries)
@@ -104,14 +115,14 @@ def _choose(
     if source is not None:
         run = source.partition("@")[0]
         view = _read_source(store, source, old)
-        store._storage.catalog.restorable(view._point)
-        facts = facts_in(view._recorded, run, view._fold.trace)
+        storage_of(store).catalog.restorable(point_of(view))
+        facts = facts_in(fold_of(view), run)
         baseline = facts.baseline
         if not baseline:
             raise UsageError(f"Run {run} works in your own folder. Branch an episode that was made on a baseline.")
-        start = Source(store._storage.catalog.name(view._point.run), view.seq)
+        start = Source(storage_of(store).catalog.name(point_of(view).run), view.seq)
         hidden = finishing.hidden_files(facts.contract)  # read here: no worker reads a folder that a stored run names
-        if made_for := view._recorded.get(EVALUATION):
+        if made_for := EVALUATION.of(setup_of(view)):
             only = only or [made_for["task"]]
             if _is_before_task_files(store, view):
                 raise UsageError(f"At {start} the task's files were not yet in place. Use {run}@{TASK_READY} or later.")
@@ -132,8 +143,8 @@ def _read_source(store: Store, source: str, old: Plan | None) -> RunView:
 
 
 def _is_before_task_files(store: Store, view: RunView) -> bool:
-    marked = store._storage.catalog.marked(view._run, f"label:{TASK_READY}")
-    return bool(marked) and not store._journal.latest_in(store._journal.lineage(view._point), marked)
+    marked = storage_of(store).catalog.marked(row_of(view), f"label:{TASK_READY}")
+    return bool(marked) and not journal_of(store).latest_in(journal_of(store).lineage(point_of(view)), marked)
 
 
 def _named_tasks(suite: Suite, only: Sequence[str]) -> list[Task]:
@@ -159,7 +170,7 @@ def _baselines(
 ) -> dict[str, str]:
     """Each task's baseline. Every file is read before the first is built, and a task that has begun keeps its own."""
     if pinned:
-        baseline = baselines.find(store._storage, pinned)
+        baseline = baselines.find(storage_of(store), pinned)
         _register_secrets(store, baseline.recipe, here)
         return {task.id: str(baseline) for task in suite.tasks}
     recipes = _read_recipes(store, suite, here)
@@ -167,7 +178,7 @@ def _baselines(
     begun = {task.id: planned[task.id].baseline for task in suite.tasks if task.id in planned}
     in_use = {task.baseline: begun[task.id] for task in suite.tasks if task.id in begun}
     found = {reference: _still_valid(store, name, reference, recipes[reference]) for reference, name in in_use.items()}
-    built = baselines.stored(store._storage)
+    built = baselines.stored(storage_of(store))
     for reference, recipe in recipes.items():
         if reference not in found:
             found[reference] = _find_or_build(store, reference, recipe, built, tell)
@@ -189,7 +200,7 @@ def _read_recipes(store: Store, suite: Suite, here: bool) -> dict[str, Recipe]:
             if _is_file(task.baseline):
                 recipe = read_recipe(task.baseline)
             else:
-                recipe = baselines.find(store._storage, task.baseline).recipe
+                recipe = baselines.find(storage_of(store), task.baseline).recipe
             _register_secrets(store, recipe, here)
         except UsageError as error:
             raise UsageError(f"{suite.path}, task {task.id!r}, the key 'baseline': {error}") from None
@@ -199,7 +210,7 @@ def _read_recipes(store: Store, suite: Suite, here: bool) -> dict[str, Recipe]:
 
 def _still_valid(store: Store, name: str, reference: str, recipe: Recipe) -> StoredBaseline:
     """The build that the evaluation began on, unless the suite now asks for another recipe."""
-    baseline = baselines.find(store._storage, name)
+    baseline = baselines.find(storage_of(store), name)
     if baseline.recipe != recipe:
         raise UsageError(f"The baseline {reference} has changed since this evaluation began. {_ANEW}.")
     if _is_file(reference) and not _is_current(baseline):
@@ -211,17 +222,17 @@ def _find_or_build(
     store: Store, reference: str, recipe: Recipe, built: list[StoredBaseline], tell: Tell
 ) -> StoredBaseline:
     if not _is_file(reference):
-        return baselines.find(store._storage, reference)
+        return baselines.find(storage_of(store), reference)
     for baseline in built:
         if baseline.recipe == recipe and _is_current(baseline):
             return baseline
     tell(f"Building the baseline {recipe.name}.")
-    return build(store._storage, store._secrets, recipe, None)
+    return build(storage_of(store), secrets_of(store), recipe, None)
 
 
 def _register_secrets(store: Store, recipe: Recipe, required: bool) -> None:
     """Those from the environment must stay out of the plan and of an error's row, too."""
-    store._secrets = store._secrets | secret_values(recipe.secrets, store._secrets, required=required)
+    set_secrets(store, secrets_of(store) | secret_values(recipe.secrets, secrets_of(store), required=required))
 
 
 def _is_current(baseline: StoredBaseline) -> bool:

@@ -14,38 +14,39 @@ from waypost._episodes.finishing import kept_in
 from waypost._evals.plan import Plan, attempt_id
 from waypost._evals.results_file import FORMAT
 from waypost._evals.suite import Task
+from waypost._journal.extensions import ATTEMPT_ENDED, AttemptEnding
 from waypost._journal.fold import Fold
+from waypost._journal.notes import OfferedTools
 from waypost._journal.reader import Journal
-from waypost._journal.records import MODEL, ORIGINS, Note, Progress, Record
-from waypost._runs.session import Session
-from waypost._runs.store import Store
-from waypost._runs.views import RunView
+from waypost._journal.records import MODEL, ORIGINS, Progress, Record
+from waypost._runs.access import fold_of, point_of, row_of, setup_of, storage_of
+from waypost._runs.api.store import Store
+from waypost._runs.api.views import RunView
+from waypost._runs.session.session import Session
 from waypost._storage.catalog import Point
 
-ENDED = "attempt_ended"  # in `Setup.options`: how and when the agent stopped
-_TOOLS = "request_tools"
 _LOG_CHARACTERS = 4000
 
 
 def note_tools(session: Session) -> None:
     """The journal has only a hash of the tools' schemas, and a row needs them as the model saw them."""
     schemas = [list(schema) for schema in session.toolkit.schemas] if session.toolkit else []
-    latest = next((note for note in reversed(session.fold.notes) if note.kind == _TOOLS), None)
     version = session.toolkit.version if session.toolkit else ""
+    latest = next((note for note in reversed(session.fold.notes) if note.kind == OfferedTools.KIND), None)
     if latest is None or latest.text != version:
-        session.stage_note(Note(_TOOLS, version, {"schemas": schemas}))
+        session.draft.note(OfferedTools(version, schemas))
 
 
 def inherited(view: RunView) -> Progress:
     """How far the run had come when it was forked."""
-    journal = Journal(view._storage.catalog)
-    parents = [span for span in journal.lineage(view._point) if span.run != view._run.number]
+    journal = Journal(storage_of(view).catalog)
+    parents = [span for span in journal.lineage(point_of(view)) if span.run != row_of(view).number]
     return journal.fold(Point(parents[-1].run, parents[-1].last)).progress if parents else Progress()
 
 
-def ending(view: RunView) -> dict[str, Any] | None:
-    ended = view._recorded.get(ENDED)
-    return ended if ended and ended["trace"] == view._fold.trace else None
+def ending(view: RunView) -> AttemptEnding | None:
+    ended = ATTEMPT_ENDED.of(setup_of(view))
+    return ended if ended and ended["trace"] == fold_of(view).trace else None
 
 
 def contexts(view: RunView) -> list[dict[str, Any]]:
@@ -54,11 +55,11 @@ def contexts(view: RunView) -> list[dict[str, Any]]:
     Messages are only ever added, so each earlier request of a context is a prefix of the last. A change of
     system prompt or tools starts a new entry, as a handover does.
     """
-    journal = Journal(view._storage.catalog)
+    journal = Journal(storage_of(view).catalog)
     rollout = _Rollout()
-    for span in journal.lineage(view._point):
+    for span in journal.lineage(point_of(view)):
         for record in journal.records(span):
-            rollout.read(journal.with_media(record), is_own=span.run == view._run.number)
+            rollout.read(journal.with_media(record), is_own=span.run == row_of(view).number)
     rollout.close_entry()
     return rollout.entries
 
@@ -87,9 +88,8 @@ class _Rollout:
             self.close_entry()
             self._inherited = 0
         fold.apply([record])
-        for note in record.notes:
-            if note.kind == _TOOLS:
-                self._schemas = note.detail["schemas"]
+        for offered in OfferedTools.among(record.notes):
+            self._schemas = offered.schemas
         if not is_own:
             self._inherited = len(fold.messages)
         elif MODEL in record.origins:
@@ -129,7 +129,7 @@ def make_row(store: Store, evaluation: str, task_id: str, number: int, plan: Pla
     """Until the attempt has a verdict, its status is `error`."""
     id = attempt_id(evaluation, task_id, number)
     entry = plan.tasks[task_id]
-    task = msgspec.json.decode(store._storage.blobs.read(entry.task), type=Task)
+    task = msgspec.json.decode(storage_of(store).blobs.read(entry.task), type=Task)
     row: dict[str, Any] = {"format": FORMAT, "evaluation": evaluation, "task": task_id, "attempt": number}
     row |= {"status": "error", "reward": None, "reason": "", "stopped": None, "run": id, "seq": None}
     parent = str(plan.source) if plan.source else None
@@ -139,12 +139,12 @@ def make_row(store: Store, evaluation: str, task_id: str, number: int, plan: Pla
     row |= {"metadata": task.metadata, "dialect": None, "contexts": []}
     with contextlib.suppress(RunNotFound):
         view = store.read(id)
-        progress = view._fold.progress
+        progress = fold_of(view).progress
         start = inherited(view)
         row |= {"seq": view.seq, "dialect": view.dialect, "turns": progress.turn - start.turn}
         row |= {name: getattr(progress, name) - getattr(start, name) for name in ("input_tokens", "output_tokens")}
         row |= {name: value for name, value in (ending(view) or {}).items() if name in row}
-        row["reason"] = view._fold.last.reason if view.status == "failed" else ""
+        row["reason"] = fold_of(view).last.reason if view.status == "failed" else ""
         row["contexts"] = _plain(contexts(view))
         if plan.agent.model:
             for context in row["contexts"]:

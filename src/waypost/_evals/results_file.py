@@ -29,7 +29,7 @@ class ResultsFile:
         self.rows: dict[Key, dict[str, Any]] = {}  # without their long parts
         self._lock: int | None = None
 
-    def _read(self) -> Iterator[tuple[int, dict[str, Any]]]:
+    def read_rows(self) -> Iterator[tuple[int, dict[str, Any]]]:
         with open(self.path, "rb") as file:
             start = 0
             for number, line in enumerate(file, 1):
@@ -51,13 +51,13 @@ class ResultsFile:
 
     def evaluation(self) -> str | None:
         """The evaluation whose rows the file holds."""
-        ids = {row["evaluation"] for _, row in self._read()} if self.existed else set()
+        ids = {row["evaluation"] for _, row in self.read_rows()} if self.existed else set()
         if len(ids) > 1:
             raise UsageError(f"{self.path} mixes the rows of several evaluations. Name another --out.")
         return ids.pop() if ids else None
 
     def has_scored(self, task: str) -> bool:
-        return self.existed and any(row["task"] == task and row["status"] != "error" for _, row in self._read())
+        return self.existed and any(row["task"] == task and row["status"] != "error" for _, row in self.read_rows())
 
     def claim(self) -> None:
         """Be its one writer until `release`, whichever store or evaluation another process has in mind."""
@@ -84,7 +84,7 @@ class ResultsFile:
 
     def tidy(self, order: Callable[[Key], Any]) -> None:
         """Leave one whole row for each attempt, its latest, in order."""
-        found = {(r["task"], r["attempt"]): (at, {name: r[name] for name in _BRIEF}) for at, r in self._read()}
+        found = {(r["task"], r["attempt"]): (at, {name: r[name] for name in _BRIEF}) for at, r in self.read_rows()}
         keys = sorted(found, key=order)
         partial = self.path.with_name(f".{self.path.name[:200]}.partial")
         with open(self.path, "rb") as old, open(partial, "wb") as new:

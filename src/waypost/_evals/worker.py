@@ -21,9 +21,9 @@ import msgspec
 from waypost._agent.file_tools import read_output
 from waypost._base.errors import RunWaiting, UsageError, WaypostError, describe
 from waypost._base.secrets import Secrets
+from waypost._effects.toolkit import Toolkit
 from waypost._evals import agents, attempt_steps
-from waypost._runs.store import Store
-from waypost._runs.toolkit import Toolkit
+from waypost._runs.api.store import Store
 
 _POLL_SECONDS = 0.02
 

@@ -15,20 +15,29 @@ from temporalio.common import WorkflowIDConflictPolicy
 from temporalio.exceptions import CancelledError
 from temporalio.service import RPCError
 
-from waypost._base.errors import RunBusy, RunNotFound, RunPaused, UsageError, WaypostError, describe, warn
+from waypost._base.errors import (
+    RunBusy,
+    RunNotFound,
+    RunPaused,
+    StoreUnreachable,
+    UsageError,
+    WaypostError,
+    describe,
+    warn,
+)
 from waypost._base.secrets import Secrets
 from waypost._effects.invoke import on_thread
 from waypost._episodes import baseline as baselines
 from waypost._episodes.recipe import Recipe
-from waypost._evals.attempts import Worker, secrets_of
+from waypost._evals.attempts import Worker, secrets_to_hide
 from waypost._evals.plan import attempt_id, read_plan
 from waypost._evals.results import make_row
 from waypost._fleet.connection import Temporal
 from waypost._fleet.run_driver import DRAINING, StopRequest
 from waypost._fleet.workflows import AGAIN, ATTEMPT, FAILED, OVER
-from waypost._runs.store import Store
+from waypost._runs.access import storage_of
+from waypost._runs.api.store import Store
 from waypost._storage import Storage
-from waypost._storage.shared.outage import StoreUnreachable
 
 if TYPE_CHECKING:
     from waypost._evals.evaluation import Evaluation
@@ -60,7 +69,7 @@ class AttemptDriver:
     def play(self, evaluation: str, task: str, number: int, retries: int, stop: StopRequest) -> str:
         """Make one attempt at a task, until it ends or `stop` is requested. Returns how it ended, in fixed words."""
         id = attempt_id(evaluation, task, number)
-        storage = self._store._storage
+        storage = storage_of(self._store)
         stopping = threading.Event()
         draining = threading.Event()
         stop.then(lambda reason: (draining if reason == DRAINING else stopping).set())
@@ -83,7 +92,7 @@ class AttemptDriver:
         except (RunBusy, StoreUnreachable):
             raise
         except Exception as error:
-            row = {"status": "error", "reason": describe(error, Secrets(secrets_of(self._store)).hide)}
+            row = {"status": "error", "reason": describe(error, Secrets(secrets_to_hide(self._store)).hide)}
         if row["status"] != "error":
             return OVER
         warn(f"Attempt {id} has no verdict: {row['reason']}")
@@ -143,7 +152,7 @@ def rows_from_workers(
     store: Store, temporal: Temporal, task_queue: str, evaluation: Evaluation, jobs: int, retries: int
 ) -> Generator[dict[str, Any], None, None]:
     """As `Evaluation.run`. Leaving early cancels what is under way; after a kill the workers carry on."""
-    dispatcher = _Dispatcher(store._storage, task_queue, evaluation, jobs, retries)
+    dispatcher = _Dispatcher(storage_of(store), task_queue, evaluation, jobs, retries)
     watching = on_thread(lambda: temporal.call(dispatcher.see_all_through))
     watching.add_done_callback(lambda _: dispatcher.ended.put(None))
     try:

@@ -17,13 +17,15 @@ from waypost._base.errors import RunBusy, RunNotFound, UsageError, WaypostError
 from waypost._base.text import clip
 from waypost._base.values import freeze
 from waypost._fleet import mail
-from waypost._journal.records import COMMAND
-from waypost._runs import messages
-from waypost._runs.handover import check_own_loop
+from waypost._journal.extensions import COMMAND, CommandSettings
+from waypost._runs.access import row_of, session_of, setup_of, storage_of
+from waypost._runs.api.store import Store
+from waypost._runs.api.views import RunView
+from waypost._runs.api.working import WorkingState
+from waypost._runs.conversation import messages
+from waypost._runs.lifecycle import borrowed
 from waypost._runs.options import RunOptions, check_id, check_options, check_positive
-from waypost._runs.store import Store
-from waypost._runs.views import RunView
-from waypost._runs.working import WorkingState
+from waypost._runs.session.driver import loop_policy_for
 from waypost._storage.catalog import RunRow
 from waypost._storage.inbox import Inbox
 from waypost._storage.wakeups import Wakeups
@@ -48,7 +50,7 @@ class Fleet:
     """
 
     def __init__(self, store: Store, *, temporal: str | None = None, queue: str = "default") -> None:
-        if not isinstance(store, Store) or not store._storage.shared:
+        if not isinstance(store, Store) or not storage_of(store).shared:
             raise UsageError("Workers need a store that they all can reach. Give a postgresql:// URL as the store.")
         if not (isinstance(queue, str) and re.fullmatch(r"[\w.-]{1,100}", queue, re.ASCII)):
             raise UsageError(f"{queue!r:.60} cannot name a queue. Use up to 100 letters, digits and any of '_.-'.")
@@ -57,7 +59,7 @@ class Fleet:
         except ImportError:
             raise UsageError("A fleet needs temporalio. Install waypost[postgres,temporal].") from None
         self._store = store
-        self._storage = store._storage
+        self._storage = storage_of(store)
         self._temporal = Temporal(temporal)
         self._queue = f"waypost/{self._storage.identity}/{queue}"  # no worker of another store takes our ids
         self._wakeups = Wakeups(self._storage)
@@ -110,7 +112,7 @@ class Fleet:
             check_positive(name, limit or None, whole=True)
         check_positive("max_cost", max_cost or None)
         settings = {**limits, "max_cost": max_cost, "model": model}
-        given = {name: value for name, value in settings.items() if value is not None}
+        given = cast(CommandSettings, {name: value for name, value in settings.items() if value is not None})
         hide = hider(self._store)
         body = None if message is None else mail.encode_message(hide(message), message_key)
         self._temporal.call(lambda client: client.service_client.check_health())  # fail before anything is changed
@@ -119,29 +121,29 @@ class Fleet:
         except RunNotFound:
             if goal is None:
                 raise
-            self._create(id, workspace, baseline, goal=goal, system=system, rules=rules, _recorded={COMMAND: given})
+            self._create(id, workspace, baseline, goal=goal, system=system, rules=rules, _recorded=COMMAND.entry(given))
             view = self._store.read(id)
-        check_own_loop(id, view._fold.setup, "give it to the workers")
+        loop_policy_for(setup_of(view)).check_may(id, "give it to the workers")
         if goal is not None and view.goal not in (goal, hide(goal)):
             has = f"the goal {clip(view.goal, 60)!r}" if view.goal else "no goal"
             raise UsageError(f"Run {id} has {has}. Use a new id for a new goal, or send it as a message.")
         system = view.system if system is None else hide(freeze(system, "system"))
-        recorded = view._recorded.get(COMMAND, {})
+        recorded = COMMAND.of(setup_of(view)) or {}
         changed = recorded | given != recorded or system != view.system
         changed |= any(hide(rule) not in view.working.rules for rule in rules)
         if changed:
-            with self._store._borrow(id, "journal") as session:
-                options = session.fold.setup.options
-                session.stage_setup(system=system, options=options | {COMMAND: options.get(COMMAND, {}) | given})
+            with borrowed(self._store, id, "journal") as session:
+                session.draft.change_setup(system=system)
+                session.draft.extend(COMMAND, (COMMAND.of(session.fold.setup) or {}) | given)
                 for rule in rules:
                     WorkingState(session).pin(rule)
-                if session.staged.setup or session.staged.notes:
+                if session.draft.changes_setup():
                     session.commit("resume", files=False)
         if body:
-            self._inbox.post(view._run.number, body)
-            with contextlib.suppress(RunBusy), self._store._borrow(id, "journal") as session:
+            self._inbox.post(row_of(view).number, body)
+            with contextlib.suppress(RunBusy), borrowed(self._store, id, "journal") as session:
                 mail.deliver(self._inbox, session.run.number, partial(messages.send, session))
-        self._dispatch(view._run)
+        self._dispatch(row_of(view))
 
     def _create(self, id: str, seed: str | os.PathLike[str] | None, baseline: str | None, **options: Any) -> None:
         if baseline is not None:
@@ -155,7 +157,7 @@ class Fleet:
             raise UsageError(f"The workspace {os.fspath(seed)} is not a folder. Name the folder of the first files.")
         wait = _SEED_WAIT_SECONDS if seed else 0
         with self._store.run(id, workspace=seed, wait=wait, **options) as run:
-            self._storage.leases.leave_folder(run._session.lease)
+            self._storage.leases.leave_folder(session_of(run).lease)
 
     def _workflow_id(self, run: RunRow) -> str:
         return f"{run.id}/{self._storage.identity}.{run.number}"  # a deleted run's id can be used again

@@ -12,23 +12,35 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from waypost._agent.access import events_of, offer_store
 from waypost._agent.agent import Agent
-from waypost._base.errors import RunBusy, RunPaused, RunWaiting, UsageError, WaypostError, describe, warn
+from waypost._base.errors import (
+    RunBusy,
+    RunPaused,
+    RunWaiting,
+    StoreUnreachable,
+    UsageError,
+    WaypostError,
+    describe,
+    warn,
+)
 from waypost._base.secrets import Secrets
 from waypost._episodes.contract import facts_in
 from waypost._episodes.opening import baseline_of
 from waypost._episodes.recipe import Recipe
 from waypost._fleet import mail
 from waypost._fleet.workflows import AGAIN, ASLEEP, FAILED, OVER
-from waypost._journal.records import COMMAND, EPISODE, Folder
-from waypost._runs.files import cache_file, made_folder
+from waypost._journal.extensions import COMMAND, EPISODE
+from waypost._journal.records import Folder
+from waypost._runs.access import fold_of, row_of, secrets_of, session_of, setup_of, storage_of
+from waypost._runs.api.run import Run
+from waypost._runs.api.store import Store
+from waypost._runs.api.views import RunView
+from waypost._runs.folder.places import cache_file, made_folder
+from waypost._runs.lifecycle import borrowed
 from waypost._runs.options import Budget, RunOptions
-from waypost._runs.run import Run
-from waypost._runs.store import Store
-from waypost._runs.views import RunView
 from waypost._runtimes.folders import remove
 from waypost._storage.inbox import Inbox
-from waypost._storage.shared.outage import StoreUnreachable
 from waypost._storage.wakeups import Wakeups
 
 DRAINING = "its worker is draining"
@@ -40,7 +52,7 @@ AgentSource = Agent | Callable[[RunView], Agent]
 
 def hider(store: Store) -> Callable[[Any], Any]:
     """Replaces the store's secrets, and its own password, with placeholders."""
-    return Secrets(store._secrets | store._storage.secrets).hide
+    return Secrets(secrets_of(store) | storage_of(store).secrets).hide
 
 
 class StopRequest:
@@ -65,7 +77,7 @@ class StopRequest:
 @contextlib.contextmanager
 def own_folder(store: Store, given: Path | None) -> Iterator[Path]:
     """The folder for this worker's workspaces, empty. A frozen worker keeps its lock, so none can wake in ours."""
-    numbered = (store._storage.folder / "workers" / str(number) for number in itertools.count(1))
+    numbered = (storage_of(store).folder / "workers" / str(number) for number in itertools.count(1))
     candidates = [given] if given else numbered
     for folder in candidates:
         folder.mkdir(0o700, parents=True, exist_ok=True)
@@ -93,9 +105,9 @@ class RunDriver:
         self._folder = folder
         self._queue = queue
         self._options = options
-        self._storage = store._storage
-        self._wakeups = Wakeups(store._storage)
-        self._inbox = Inbox(store._storage)
+        self._storage = storage_of(store)
+        self._wakeups = Wakeups(storage_of(store))
+        self._inbox = Inbox(storage_of(store))
         self._trusting = trusting
 
     def advance(self, id: str, number: int, workflow: str, stop: StopRequest) -> str:
@@ -122,16 +134,16 @@ class RunDriver:
         view = self._store.read(id)
         if view.status == "done" and not self._inbox.has_mail(number):
             return
-        if EPISODE in view._recorded:
-            facts = facts_in(view._recorded, id, view._fold.trace)
+        if EPISODE.of(setup_of(view)) is not None:
+            facts = facts_in(fold_of(view), id)
             self.check_trust(baseline_of(self._storage, facts).recipe)
         agent = self.bind(self._agent if isinstance(self._agent, Agent) else self._agent(view), self._store)
         folder = self._folder / str(number)
-        options: Any = {"state_version": view._fold.setup.state_version} | dict(self._options) | _limits(view)
-        has_own_folder = bool(view._recorded.get(EPISODE, {}).get("baseline"))
+        options: Any = {"state_version": setup_of(view).state_version} | dict(self._options) | _limits(view)
+        has_own_folder = bool((EPISODE.of(setup_of(view)) or {}).get("baseline"))
         options |= {"workspace": None if has_own_folder else folder, "differences": "restore"}
         options["_lent"] = not has_own_folder
-        if has_own_folder and view.workspace and view.workspace.name != made_folder(self._storage, view._run).name:
+        if has_own_folder and view.workspace and view.workspace.name != made_folder(self._storage, row_of(view)).name:
             self._bring_home(id)
         del view
 
@@ -139,10 +151,10 @@ class RunDriver:
             opened.append(run)
             stop.then(run.pause)
             if not has_own_folder:  # the worker's lock guards the folder, and no later owner will look in it
-                self._storage.leases.leave_folder(run._session.lease)
+                self._storage.leases.leave_folder(session_of(run).lease)
 
         try:
-            with contextlib.closing(agent._events(id, options, on_open)) as events:
+            with contextlib.closing(events_of(agent, id, options, on_open)) as events:
                 for event in events:
                     try:
                         if event.kind in _BETWEEN_STEPS:
@@ -152,16 +164,15 @@ class RunDriver:
         finally:
             remove(folder)
             if has_own_folder:  # under the lease, since this machine's workers would all use the same one
-                with contextlib.suppress(WaypostError), self._store._borrow(id, "journal") as session:
+                with contextlib.suppress(WaypostError), borrowed(self._store, id, "journal") as session:
                     remove(made_folder(self._storage, session.run))
             cache_file(self._storage, number).unlink(missing_ok=True)
 
     def _bring_home(self, id: str) -> None:
         """An episode that was forked into a person's folder, or copied from another store, would go on there."""
-        with self._store._borrow(id, "journal") as session:
+        with borrowed(self._store, id, "journal") as session:
             home = Folder(str(made_folder(self._storage, session.run)), "", 0)
-            session.fold.folder = home
-            session.staged.folder = home
+            session.draft.set_folder(home)
             session.commit("resume", files=False)
 
     def check_trust(self, recipe: Recipe) -> None:
@@ -185,14 +196,13 @@ class RunDriver:
             raise UsageError(
                 f"A worker needs an Agent, not a {type(agent).__name__}. Give one, or a function that does."
             )
-        agent._given_store = agent._given_store or store
-        if agent._store._storage.folder != store._storage.folder:
+        if storage_of(offer_store(agent, store)).folder != storage_of(store).folder:
             raise UsageError("The agent has a different store from the fleet's. Leave its store out.")
         return agent
 
     def _record_failure(self, id: str, error: BaseException) -> None:
         """A failure before the run was open, such as a missing key, would otherwise show only in this worker's log."""
-        with contextlib.suppress(WaypostError), self._store._borrow(id, "journal") as session:
+        with contextlib.suppress(WaypostError), borrowed(self._store, id, "journal") as session:
             reason = f"{describe(error, session.secrets.hide):.2000}"
             status = session.fold.progress.status
             is_finished = status == "done" and not self._inbox.has_mail(session.run.number)  # by a later stint
@@ -202,7 +212,7 @@ class RunDriver:
 
 def _limits(view: RunView) -> dict[str, Any]:
     """All that a worker takes from a stored run's settings is numbers: no code, no path and no permission."""
-    settings = view._recorded.get(COMMAND, {})
+    settings = COMMAND.of(setup_of(view)) or {}
     limits = {name: settings.get(name) for name in ("context_window", "handover_turns")}
     turns = settings.get("max_turns") or None
     tokens = settings.get("max_tokens") or None

@@ -21,7 +21,8 @@ from waypost._fleet.connection import Temporal
 from waypost._fleet.evaluations import AttemptDriver
 from waypost._fleet.run_driver import DRAINING, RunDriver, StopRequest, hider
 from waypost._fleet.workflows import ADVANCE, AGAIN, PLAY, WAKE, AttemptWorkflow, RunWorkflow
-from waypost._runs.store import Store
+from waypost._runs.access import storage_of
+from waypost._runs.api.store import Store
 from waypost._storage.wakeups import Wakeups
 
 _POLL_SECONDS = 0.5
@@ -60,8 +61,8 @@ class Worker:
         self._attempts = attempts
         self._queue = queue
         self._draining = draining
-        self._wakeups = Wakeups(store._storage)
-        self._lease_seconds = store._storage.leases.seconds
+        self._wakeups = Wakeups(storage_of(store))
+        self._lease_seconds = storage_of(store).leases.seconds
         self._hide = hider(store)
         self._stops: dict[object, StopRequest] = {}
 

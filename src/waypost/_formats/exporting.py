@@ -9,7 +9,8 @@ from waypost._base.errors import UsageError
 from waypost._formats import atif, chat
 from waypost._formats.transcript import Transcript
 from waypost._journal.records import MODEL, WAYPOST, Progress, Record, Setup
-from waypost._runs.store import Store
+from waypost._runs.access import fold_of, journal_of, point_of
+from waypost._runs.api.store import Store
 
 FORMATS = ("atif", "chat")
 
@@ -58,11 +59,11 @@ def export_transcript(store: Store, id: str, *, format: str, at: int | str | Non
         raise UsageError(f"There is no transcript format {format!r:.60}. Use one of {', '.join(FORMATS)}.")
     view = store.read(id, at)
     transcripts = _transcripts(
-        map(store._journal.with_media, store._journal.history(view._point)), per_context=format == "chat"
+        map(journal_of(store).with_media, journal_of(store).history(point_of(view))), per_context=format == "chat"
     )
     if format == "chat":
         return "".join(json.dumps(chat.write(transcript), default=repr) + "\n" for transcript in transcripts)
-    progress = view._fold.progress
+    progress = fold_of(view).progress
     trajectory = atif.write(transcripts[0], id, progress.input_tokens, progress.output_tokens)
     if not trajectory["steps"]:
         raise UsageError(f"Run {id} has no messages, and a trajectory needs one. Export it as an archive.")

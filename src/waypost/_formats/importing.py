@@ -13,16 +13,17 @@ from waypost._base.errors import UsageError, warn
 from waypost._base.secrets import Secrets
 from waypost._base.text import decode_typed, text_before
 from waypost._base.values import freeze
-from waypost._dialects import join_results, result_message, text_of
+from waypost._dialects import Reply, join_results, result_message, text_of
 from waypost._dialects.reading import refusal_in
 from waypost._formats import atif, claude_code, message_lists
 from waypost._formats.transcript import Json, Malformed, Transcript, Turn
-from waypost._journal.records import MODEL, TOOL, USER
+from waypost._journal.extensions import IMPORTED, ImportedFrom
+from waypost._journal.records import TOOL, USER
+from waypost._runs.access import secrets_of, storage_of
+from waypost._runs.api.store import Store
 from waypost._runs.lifecycle import configure, new_trace
 from waypost._runs.options import check_id
-from waypost._runs.replies import note_setback
-from waypost._runs.session import Session
-from waypost._runs.store import Store
+from waypost._runs.session.session import Session
 
 MAX_BYTES = 256 << 20
 NO_RESULT = "The imported transcript has no result for this call. It may or may not have run, and was not run again."
@@ -144,37 +145,32 @@ def _note_unusable_ending(session: Session, last: Turn) -> None:
     if not last.reply or last.results or last.unanswered or last.after:
         return
     if last.is_refused or any(map(refusal_in, last.reply)):
-        note_setback(session, "refused", "the transcript ends in a refusal")
+        session.draft.add_setback("refused", "the transcript ends in a refusal")
     elif not "".join(map(text_of, last.reply)).strip():
-        note_setback(session, "empty", "the transcript ends in an empty reply")
-    session.fold.progress.setbacks = 0  # so that a resume asks the model, and does not give up at once
+        session.draft.add_setback("empty", "the transcript ends in an empty reply")
+    session.draft.set_setback(session.fold.progress.setback, 0)  # so that a resume asks, and does not give up at once
 
 
 def _write(session: Session, transcript: Transcript, source: str) -> None:
-    """`Progress.reply` stays empty throughout, so at no checkpoint is a call open."""
-    fold = session.fold
-    hide = session.secrets.hide
+    """Every reply is added as history, so at no checkpoint is a call open."""
+    draft = session.draft
     said = (text_of(message) for turn in transcript.turns for message, origin in turn.after if origin == USER)
-    fold.trace = session.staged.trace = new_trace()
+    draft.set_trace(new_trace())
     configure(session)
-    session.stage_setup(
-        goal=hide(next((text for text in said if text.strip()), None)),
-        system=hide(freeze(transcript.system, "system")),
+    draft.change_setup(
+        goal=next((text for text in said if text.strip()), None),
+        system=freeze(transcript.system, "system"),
         dialect=transcript.dialect,
-        options={"imported": {"format": transcript.format, "file": hide(source)}},
     )
+    draft.extend(IMPORTED, ImportedFrom(format=transcript.format, file=source))
     for turn in transcript.turns:
-        results = _results(turn)
-        progress = fold.progress
-        if turn.reply:
-            progress.turn += 1
-        progress.input_tokens += turn.input_tokens
-        progress.output_tokens += turn.output_tokens
         if turn.model:
-            session.stage_version("model", turn.model)
-        messages = freeze([*turn.reply, *results, *(message for message, _ in turn.after)], "messages")
-        origins = MODEL * len(turn.reply) + TOOL * len(results) + "".join(origin for _, origin in turn.after)
-        session.stage(hide(messages), origins)
+            draft.set_version("model", turn.model)
+        # With no model named it gets no price: a transcript does not say which tokens were cached.
+        reply = Reply(freeze(turn.reply, "messages"), "", "", turn.input_tokens, turn.output_tokens)
+        draft.add_reply(reply, name="", continues=not turn.reply, signed=False)
+        for message, origin in [*((result, TOOL) for result in _results(turn)), *turn.after]:
+            draft.add_message(freeze(message, "message"), origin)
         if turn is transcript.turns[-1]:
             _note_unusable_ending(session, turn)
         session.commit("import" if session.seq else "create", files=False)
@@ -189,7 +185,7 @@ def import_transcript(store: Store, path: str | os.PathLike[str], *, id: str | N
         id: The new run's; by default the file's name.
     """
     path = Path(path)
-    storage = store._storage
+    storage = storage_of(store)
     if id is None:
         id = re.sub(r"[^\w.-]+", "-", path.stem).lstrip("-.")[:128] or "imported"
     id = check_id(id)
@@ -198,7 +194,7 @@ def import_transcript(store: Store, path: str | os.PathLike[str], *, id: str | N
     try:
         if storage.catalog.head(run.number):
             raise UsageError(f"There is already a run {id}. Choose another id with --id.")
-        session = functools.partial(Session, storage, run, lease, Secrets(store._secrets), {})
+        session = functools.partial(Session, storage, run, lease, Secrets(secrets_of(store)), {})
         storage.transaction(lambda: _write(session(), transcript, path.name))
     finally:
         storage.leases.release(lease)

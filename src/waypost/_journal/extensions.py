@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pkgutil
-from typing import Any, Generic, Literal, NamedTuple, TypedDict, TypeVar
+from typing import Any, Generic, Literal, TypedDict, TypeVar
 
 from waypost._journal.records import Setup
 
@@ -97,13 +97,6 @@ class ImportedFrom(TypedDict):
     file: str
 
 
-class ClaudeSession(NamedTuple):
-    """Stored as a list."""
-
-    project_key: str
-    session_id: str
-
-
 COMMAND = Extension[CommandSettings]("command", is_local=True)
 # The name of the framework whose loop drives the run.
 FRAMEWORK = Extension[str]("framework", plugs_in={"loop_policy": "waypost.integrations._loop_policy:FrameworkLoop"})
@@ -120,7 +113,7 @@ EVALUATION = Extension[AttemptIdentity]("evaluation")
 ATTEMPT_ENDED = Extension[AttemptEnding]("attempt_ended")
 IMPORTED = Extension[ImportedFrom]("imported")
 THREAD_ID = Extension[str]("thread_id")  # LangGraph's, where that cannot be a run's id
-CLAUDE_SESSION = Extension[list[str]]("claude")  # as `ClaudeSession`
+CLAUDE_SESSION = Extension[list[str]]("claude")  # the SDK's project key and session id
 
 
 def with_entries(setup: Setup, entries: dict[str, Any]) -> dict[str, Any]:

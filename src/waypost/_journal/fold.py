@@ -26,8 +26,6 @@ from waypost._journal.records import (
     Setup,
 )
 
-__all__ = ["GO_ON", "Fold", "branched"]
-
 
 class Fold:
     def __init__(self) -> None:

@@ -33,7 +33,8 @@ class FrameWriter:
 
     def pack(self, record: Record, new_frame: bool = False) -> tuple[int, int, bytes]:
         """The frame, checksum and body of the record's row. Packing a SEQ again starts a new frame."""
-        data, seq = encode(record), record.seq
+        data = encode(record)
+        seq = record.seq
         if len(data) > MAX_RECORD_BYTES:
             raise UsageError(
                 f"This checkpoint would add {len(data) >> 20} MB of messages and state; the limit is "
@@ -41,7 +42,9 @@ class FrameWriter:
             )
         if new_frame or seq != self._next or seq - self._frame >= _FRAME_RECORDS or self._bytes >= _FRAME_BYTES:
             self._stream = self._compressor.compressobj()
-            self._frame, self._crc, self._bytes = seq, seq, 0
+            self._frame = seq
+            self._crc = seq
+            self._bytes = 0
         self._next = 0
         body = self._stream.compress(data) + self._stream.flush(_END_OF_BLOCK)
         self._crc = crc32(body, self._crc)

@@ -17,20 +17,12 @@ else:  # a later release's words must still decode, so that its runs are refused
     EffectClass = Ending = HoldOrNone = Kind = LineStatus = ResumeAt = Setback = Stage = Status = str
 
 # Where a message came from: one character each.
-USER, MODEL, TOOL, WAYPOST = "u", "m", "t", "w"
+USER = "u"
+MODEL = "m"
+TOOL = "t"
+WAYPOST = "w"
 RESULT = "+"  # a TOOL message whose place is beside the reply's other results, not simply at the end
 ORIGINS = {USER: "user", MODEL: "model", TOOL: "tool", WAYPOST: "waypost"}
-
-# Keys of `Setup.options`.
-FRAMEWORK = "framework"  # names the framework whose loop drives the run
-COMMAND = "command"  # the settings of `waypost run` and `submit`, which are reused unless given again
-EPISODE = "episode"  # an episode's facts
-
-# How far a pending call has come.
-NEW: Stage = "new"  # not begun
-RUNNING: Stage = "running"  # its intent is committed
-INTERRUPTED: Stage = "interrupted"  # it stopped with no outcome, and its class may recover it
-UNSURE: Stage = "unsure"  # it has no outcome, and only a person may have it run again
 
 
 class Stored(Struct, array_like=True, omit_defaults=True, gc=False):
@@ -54,11 +46,6 @@ class Pending(Stored):
     cleared: bool = False  # a person said to run it, doubt or repeat notwithstanding
     args: Any = None  # only when no reply holds them
     business: str = ""
-
-    @property
-    def is_performed(self) -> bool:
-        """Made by the user's code. A reply's calls are numbered from 1."""
-        return self.id.endswith(".0")
 
 
 class Attachment(Stored):
@@ -140,13 +127,6 @@ class Progress(Stored):
             setbacks=0,
             container="",
         )
-
-    def keep_spending_of(self, later: Progress) -> None:
-        """Going back refunds nothing."""
-        self.input_tokens = later.input_tokens
-        self.output_tokens = later.output_tokens
-        self.cost = later.cost
-        self.unpriced = later.unpriced
 
 
 class Setup(Stored):

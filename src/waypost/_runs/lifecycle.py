@@ -7,38 +7,49 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from typing import Any, Literal, Unpack
 
 from waypost._base import faults
 from waypost._base.errors import RunBusy, RunPaused, RunWaiting, UsageError, WaypostError, describe
+from waypost._base.retry import wait_while_busy
 from waypost._base.secrets import Secrets
 from waypost._base.text import clip
 from waypost._base.values import freeze
+from waypost._journal import extensions
 from waypost._journal.records import MODEL, USER, Note
-from waypost._runs import content, files, handover, sandboxed
-from waypost._runs.advance import hold_forgotten_effects
-from waypost._runs.options import POLL_SECONDS, Budget, RunOptions, check_id, check_options
-from waypost._runs.session import Session
-from waypost._runs.watching import tell
-from waypost._runs.working import WorkingState
-from waypost._storage import Storage
+from waypost._runs.access import AnyStore, secrets_of, storage_of
+from waypost._runs.calls.perform import Performed, hold_forgotten_effects
+from waypost._runs.folder.attach import attach
+from waypost._runs.folder.policy import FolderPolicy, folder_policy_for, report_background_ended
+from waypost._runs.handover.commit import start_from
+from waypost._runs.handover.working import WorkingNotes
+from waypost._runs.options import Budget, RunOptions, check_id, check_options
+from waypost._runs.session import content
+from waypost._runs.session.driver import LoopPolicy, loop_policy_for
+from waypost._runs.session.events import tell
+from waypost._runs.session.session import Session
+from waypost._runs.session.state import replace_in_place
 from waypost._storage.database import FIRST_FORMAT, FORMAT, RUN_FORMATS
 
 # work: to carry the run on. files: to change its folder, taking what is there as it is. journal: no folder.
 Purpose = Literal["work", "files", "journal"]
-Prepare = Callable[[Session], None] | None
 
 
 def open_session(
-    storage: Storage,
-    secrets: dict[str, str],
+    store: AnyStore,
     id: str,
     options: RunOptions,
     purpose: Purpose = "work",
     *,
-    prepare: Prepare = None,
+    policy: FolderPolicy | None = None,
+    check: Callable[[Session], None] | None = None,
 ) -> Session:
-    """`prepare` is called under the lease, before anything is committed or any file is read."""
+    """Own a run.
+
+    Args:
+        policy: In place of the folder policy that the run's setup names.
+        check: Called under the lease, before anything is changed. It may raise to refuse the run.
+    """
     check_id(id)
     check_options(options)
     notes = None
@@ -49,44 +60,27 @@ def open_session(
             raise UsageError("A state file has its own mandate. Give a goal or a state file, not both.")
         options = options.copy()
         options["goal"], notes = read_state_file(file)
-    give_up = time.monotonic() + (options.get("wait") or 0)
-    while True:
-        try:
-            return _open(storage, Secrets(secrets | storage.secrets), id, options, purpose, notes, prepare)
-        except RunBusy:
-            if time.monotonic() >= give_up:
-                raise
-            time.sleep(POLL_SECONDS)
 
-
-def _open(
-    storage: Storage,
-    secrets: Secrets,
-    id: str,
-    options: RunOptions,
-    purpose: Purpose,
-    notes: list[Note] | None,
-    prepare: Prepare,
-) -> Session:
-    run, lease = storage.catalog.own(id, create=purpose == "work")
-    session = None
-    try:
-        faults.reach("lease.taken")
-        session = Session(storage, run, lease, secrets, options)
-        _check_format(session)
-        tell("open", session)
-        if lease.abandoned and session.seq:
-            from waypost._runtimes.orphans import end_tagged
-
-            end_tagged(session.process_tag)
-        if prepare:
-            prepare(session)
-        elif purpose != "journal":
-            sandboxed.prepare(session)
+    def prepare(session: Session) -> None:
+        _take_over(session, policy, check)
+        if purpose != "journal":
+            session.memos[FolderPolicy].prepare(session)
         if purpose == "work":
             _start_work(session, notes)
         elif purpose == "files":
-            files.attach(session, adopt=False)
+            attach(session, adopt=False)
+
+    return wait_while_busy(lambda: _open(store, id, options, purpose == "work", prepare), options.get("wait") or 0)
+
+
+def _open(store: AnyStore, id: str, options: RunOptions, create: bool, prepare: Callable[[Session], None]) -> Session:
+    storage = storage_of(store)
+    run, lease = storage.catalog.own(id, create=create)
+    session = None
+    try:
+        faults.reach("lease.taken")
+        session = Session(storage, run, lease, Secrets(secrets_of(store) | storage.secrets), options)
+        prepare(session)
         return session
     except BaseException as error:
         if session:
@@ -97,37 +91,60 @@ def _open(
         raise
 
 
-def _check_format(session: Session) -> None:
-    written = session.fold.setup.versions.get("format", str(FIRST_FORMAT))
+def _take_over(session: Session, policy: FolderPolicy | None, check: Callable[[Session], None] | None) -> None:
+    setup = session.fold.setup
+    written = setup.versions.get("format", str(FIRST_FORMAT))
     if written not in RUN_FORMATS:
         raise WaypostError(
             f"Run {session.run.id} has format {written}; this waypost reads up to {FORMAT}. Upgrade waypost."
         )
+    session.memos[FolderPolicy] = policy or folder_policy_for(setup)
+    session.memos[LoopPolicy] = loop_policy_for(setup)
+    session.memos[Performed].opened_turn = session.fold.progress.turn
+    tell("open", session)
+    if session.lease.abandoned and session.seq:
+        from waypost._runtimes.orphans import end_tagged
+
+        end_tagged(session.process_tag)
+    if check:
+        check(session)
 
 
 def _start_work(session: Session, notes: list[Note] | None) -> None:
-    fold = session.fold
-    given = session.options.get("goal")
-    parts = [] if given is None else content.read_user_content(session, given, "goal")
-    goal = content.as_text(parts) if parts else None
-    if not session.seq:
-        fold.trace = session.staged.trace = new_trace(session.options.get("trace"))
-        session.stage_setup(goal=goal, state_version=session.options.get("state_version") or 1)
-        if goal is not None:
-            session.stage([content.as_message(session, parts)], USER)
-        if notes is not None:
-            handover.start_from(session, notes)
-    elif goal is not None and fold.setup.goal not in (goal, given):
-        has = f"the goal {clip(fold.setup.goal, 60)!r}" if fold.setup.goal else "no goal"
-        raise UsageError(f"Run {session.run.id} has {has}. Use a new id for a new goal, or send it as a message.")
+    if session.seq:
+        _check_same_goal(session)
+    else:
+        _stage_creation(session, notes)
     configure(session)
-    if not session.tended:
-        files.report_background_ended(session, "when the run stopped")
-    files.attach(session)
-    if session.staged.setup or session.staged.folder or session.staged.notes:
+    if not session.memos[FolderPolicy].is_tended:
+        report_background_ended(session, "when the run stopped")
+    attach(session)
+    if session.draft.changes_setup():
         session.commit("resume" if session.seq else "create", files=False)
     if session.workspace:
         session.storage.leases.start_work(session.lease)
+
+
+def _stage_creation(session: Session, notes: list[Note] | None) -> None:
+    draft = session.draft
+    options = session.options
+    draft.set_trace(new_trace(options.get("trace")))
+    draft.change_setup(state_version=options.get("state_version") or 1)
+    if options.get("goal") is not None:
+        parts = content.read_user_content(session, options["goal"], "goal")
+        draft.change_setup(goal=content.as_text(parts))
+        draft.add_message(content.as_message(session, parts), USER)
+    if notes is not None:
+        start_from(session, notes)
+
+
+def _check_same_goal(session: Session) -> None:
+    given = session.options.get("goal")
+    recorded = session.fold.setup.goal
+    if given is None or recorded in (given, content.as_text(content.read_user_content(session, given, "goal"))):
+        return
+    has = f"the goal {clip(recorded, 60)!r}" if recorded else "no goal"
+    raise UsageError(f"Run {session.run.id} has {has}. Use a new id for a new goal, or send it as a message.")
 
 
 def new_trace(given: str | None = None) -> str:
@@ -142,55 +159,74 @@ def new_trace(given: str | None = None) -> str:
 
 def configure(session: Session) -> None:
     """Stage the options that the journal records."""
-    options, setup, hide = session.options, session.fold.setup, session.secrets.hide
-    budget, policy, holds = options.get("budget") or Budget(), options.get("policy"), options.get("hold_repeats")
-    written = setup.versions.get("format", str(FIRST_FORMAT))
-    versions = {"format": written, "policy": repr(policy) if policy else "every step"}
-    versions |= hide({str(name): str(version) for name, version in (options.get("versions") or {}).items()})
+    options = session.options
+    setup = session.fold.setup
+    budget = options.get("budget") or Budget()
     system = options.get("system")
-    session.stage_setup(
-        system=setup.system if system is None else hide(freeze(system, "system")),
-        # Once a model has spoken, only a handover changes the dialect.
-        dialect=(MODEL in session.fold.origins and setup.dialect) or options.get("dialect") or setup.dialect,
+    hold_repeats = options.get("hold_repeats")
+    session.draft.change_setup(
+        system=setup.system if system is None else freeze(system, "system"),
+        dialect=_dialect(session),
         turn_budget=budget.turns,
         token_budget=budget.tokens,
         cost_budget=budget.cost,
-        deadline=budget.seconds and time.time() + budget.seconds,
-        hold_repeats=setup.hold_repeats if holds is None else bool(holds),
-        versions=setup.versions | versions,
-        options=setup.options | hide(freeze(options.get("_recorded", {}), "options")),
-        metadata=setup.metadata | hide(freeze(dict(options.get("metadata") or {}), "metadata")),
+        deadline=time.time() + budget.seconds if budget.seconds else None,
+        hold_repeats=setup.hold_repeats if hold_repeats is None else bool(hold_repeats),
+        versions=_versions(session),
+        options=extensions.with_entries(setup, freeze(options.get("_recorded", {}), "options")),
+        metadata=setup.metadata | freeze(dict(options.get("metadata") or {}), "metadata"),
     )
     _migrate(session)
     for rule in options.get("rules") or ():
-        WorkingState(session).pin(rule)
+        WorkingNotes(session).pin(rule)
+
+
+def _dialect(session: Session) -> str | None:
+    """Once a model has spoken, only a handover changes it."""
+    recorded = session.fold.setup.dialect
+    if recorded and MODEL in session.fold.origins:
+        return recorded
+    return session.options.get("dialect") or recorded
+
+
+def _versions(session: Session) -> dict[str, str]:
+    recorded = session.fold.setup.versions
+    policy = session.options.get("policy")
+    ours = {"format": recorded.get("format", str(FIRST_FORMAT)), "policy": repr(policy) if policy else "every step"}
+    given = {str(name): str(version) for name, version in (session.options.get("versions") or {}).items()}
+    return recorded | ours | given
 
 
 def _migrate(session: Session) -> None:
-    stored, wanted = session.fold.setup.state_version, session.options.get("state_version") or 1
+    stored = session.fold.setup.state_version
+    wanted = session.options.get("state_version") or 1
     migrations = session.options.get("migrations") or {}
     differs = f"Run {session.run.id} has state version {stored}, and this program has state version {wanted}"
     if stored > wanted:
         raise WaypostError(f"{differs}. Resume it with the newer program.")
     if missing := [version for version in range(stored, wanted) if version not in migrations]:
         raise WaypostError(f"{differs}. Pass migrations={{{missing[0]}: function}} to take it to {missing[0] + 1}.")
-    state: Any = session.state
+    state = session.draft.state
     for version in range(stored, wanted):
-        try:
-            state = state if (changed := migrations[version](state)) is None else changed
-        except Exception as error:
-            raise WaypostError(
-                f"The migration from state version {version} failed: {describe(error)}. Correct it."
-            ) from error
-        if not isinstance(state, dict):
-            raise WaypostError(
-                f"The migration from state version {version} gave a {type(state).__name__}. Return a dict."
-            )
-    if state is not session.state:
-        state = dict(state)
-        session.state.clear()
-        session.state.update(state)
-    session.stage_setup(state_version=wanted)
+        state = _migrated(state, version, migrations[version])
+    replace_in_place(session.draft.state, state)
+    session.draft.change_setup(state_version=wanted)
+
+
+def _migrated(state: dict[Any, Any], version: int, migration: Callable[[dict[Any, Any]], Any]) -> dict[Any, Any]:
+    try:
+        changed = migration(state)
+    except Exception as error:
+        raise WaypostError(
+            f"The migration from state version {version} failed: {describe(error)}. Correct it."
+        ) from error
+    if changed is None:
+        return state
+    if not isinstance(changed, dict):
+        raise WaypostError(
+            f"The migration from state version {version} gave a {type(changed).__name__}. Return a dict."
+        )
+    return changed
 
 
 def close_session(session: Session, error: BaseException | None) -> None:
@@ -200,15 +236,10 @@ def close_session(session: Session, error: BaseException | None) -> None:
             if session.closed:
                 return
             if error is None:
-                try:
-                    _commit_the_rest(session)
-                except WaypostError as failure:
-                    _record(session, failure)
-                    raise
-                if session.ended:
-                    hold_forgotten_effects(session)
+                _commit_the_rest(session)
+                hold_forgotten_effects(session)
             else:
-                _record(session, error)
+                _record_stop(session, error)
         finally:
             session.closed = True
             if session.workspace:
@@ -218,45 +249,65 @@ def close_session(session: Session, error: BaseException | None) -> None:
 
 
 def _commit_the_rest(session: Session) -> None:
-    saved, workspace = session.saved_tree, session.workspace
-    if workspace and not session.running:
-        workspace.distrust_shortcuts()
-        session.snapshot()
-    finished = session.fold.progress.status in ("failed", "paused") and session.fold.answer() is not None
-    if finished or session.has_staged() or session.marks or session.fold.progress.tree != saved:
-        session.commit("close", files=False)
-    if workspace:
-        workspace.save_cache()
+    workspace = session.workspace
+    try:
+        if workspace and not session.running:
+            workspace.distrust_shortcuts()
+            session.snapshot()
+        if _has_unsaved_work(session):
+            session.commit("close", files=False)
+        if workspace:
+            workspace.save_cache()
+    except WaypostError as failure:
+        _record_stop(session, failure)
+        raise
 
 
-def _record(session: Session, error: BaseException) -> None:
+def _has_unsaved_work(session: Session) -> bool:
+    progress = session.fold.progress
+    if progress.status in ("failed", "paused") and session.fold.answer() is not None:
+        return True  # it has finished, and its status has yet to say so
+    return not session.draft.is_empty() or bool(session.draft.marks) or progress.tree != session.saved.tree
+
+
+def _record_stop(session: Session, error: BaseException) -> None:
     """Best effort: the store may be the very thing that failed, and the first error is the one to report."""
     if isinstance(error, RunWaiting | RunPaused | RunBusy) and session.fold.last.kind in ("hold", "pause"):
         return
-    stopped = not isinstance(error, Exception)  # Ctrl-C, SIGTERM, a cancelled task
     with contextlib.suppress(Exception):
-        if not (stopped and session.is_at_boundary()):
-            if stopped and session.fold.last.kind == "pause" and not session.has_staged():
-                return
-            session.reload()
-        if stopped and session.fold.progress.status == "done" and not session.has_staged():
+        if isinstance(error, Exception):
+            _record_error(session, error)
+        else:
+            _record_interruption(session, error)
+
+
+def _record_error(session: Session, error: Exception) -> None:
+    session.reload()
+    reason = f"{describe(error, session.secrets.hide):.2000}"
+    if not isinstance(error, RunWaiting):
+        session.commit("failure", files=False, status="failed", reason=reason)
+    elif error.run != session.run.id:  # one that a tool drives
+        session.commit("pause", files=False, status="paused", reason=reason)
+    elif session.fold.progress.status != "waiting":  # the hold is one that an earlier owner committed
+        session.commit("hold", files=False)
+
+
+def _record_interruption(session: Session, error: BaseException) -> None:
+    """Ctrl-C, SIGTERM or a cancelled task. A whole step that is staged is kept."""
+    if not session.draft.is_at_boundary():
+        if session.fold.last.kind == "pause" and session.draft.is_empty():
             return
-        if isinstance(error, RunWaiting) and error.run == session.run.id:  # of a hold that an earlier owner committed
-            if session.fold.progress.status != "waiting":
-                session.commit("hold", files=False)
-            return
-        cause = f"{describe(error, session.secrets.hide):.2000}"
-        reason = f"stopped by {session.stop_reason or session.stopped_by or type(error).__name__}" if stopped else cause
-        kind, status = ("pause", "paused") if stopped or isinstance(error, RunWaiting) else ("failure", "failed")
-        session.commit(kind, files=False, status=status, reason=reason)
+        session.reload()
+    if session.fold.progress.status == "done" and session.draft.is_empty():
+        return
+    cause = session.stop.reason or session.stop.signal_name or type(error).__name__
+    session.commit("pause", files=False, status="paused", reason=f"stopped by {cause}")
 
 
 @contextlib.contextmanager
-def borrowed(
-    storage: Storage, secrets: dict[str, str], id: str, options: RunOptions, purpose: Purpose
-) -> Iterator[Session]:
+def borrowed(store: AnyStore, id: str, purpose: Purpose, **options: Unpack[RunOptions]) -> Iterator[Session]:
     """Own a run for one operation, which makes its own commits."""
-    session = open_session(storage, secrets, id, options, purpose)
+    session = open_session(store, id, options, purpose)
     try:
         yield session
         if session.workspace:

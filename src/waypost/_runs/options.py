@@ -15,7 +15,8 @@ from waypost._dialects.media import Media
 
 Path = str | os.PathLike[str]
 Content = str | Media | Sequence[str | Media | os.PathLike[str] | dict[str, Any]]  # a goal or a message
-POLL_SECONDS = 0.05  # while waiting for a lease, or following a run
+Only = Literal["files", "conversation"] | None  # what a rewind takes back, if not both
+Ruling = Literal["done", "retry", "failed", "approve", "deny"]  # a person's, on a held call
 UNSET: Any = type("Unset", (), {"__repr__": lambda _: "<unset>"})()
 
 
@@ -113,7 +114,7 @@ class RunOptions(TypedDict, total=False):
     assumptions: Sequence[Assumption] | None
     start_from: Path | None
     _lent: bool  # as `Folder.lent`
-    _recorded: dict[str, Any]  # for waypost's own features: `Setup.options`
+    _recorded: dict[str, Any]  # for waypost's own features: entries of `extensions.py`
 
 
 def check_options(options: RunOptions) -> None:
@@ -146,9 +147,14 @@ def check_id(id: str) -> str:
     return id
 
 
-def one_verdict(done: Any, retry: bool, failed: str | None) -> tuple[str, Any]:
-    given = [("done", done)] * (done is not UNSET) + [("retry", None)] * bool(retry)
-    given += [("failed", failed)] * (failed is not None)
+def one_ruling(done: Any, retry: bool, failed: str | None) -> tuple[Ruling, Any]:
+    given: list[tuple[Ruling, Any]] = []
+    if done is not UNSET:
+        given.append(("done", done))
+    if retry:
+        given.append(("retry", None))
+    if failed is not None:
+        given.append(("failed", failed))
     if len(given) != 1:
         raise UsageError("Give exactly one verdict: done with the result, retry, or failed with the reason.")
     return given[0]

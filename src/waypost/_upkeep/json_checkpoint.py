@@ -8,7 +8,7 @@ import os
 import re
 import time
 from datetime import UTC, datetime
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 from blake3 import blake3
@@ -24,7 +24,7 @@ from waypost._dialects.media import Media, Part
 from waypost._effects.ledger import Known, Ledger, learn
 from waypost._journal.extensions import portable
 from waypost._journal.fold import Fold
-from waypost._journal.kinds import Stage
+from waypost._journal.kinds import CallStatus, Stage
 from waypost._journal.notes import Decision, foreign_decision, particulars
 from waypost._journal.reader import Journal
 from waypost._journal.records import (
@@ -59,7 +59,7 @@ class _Line(Struct):
     key: str
     call: str
     tool: str
-    status: str
+    status: Literal["begun"] | CallStatus
     args: Any = None
     result: Any = None
     unheld: bool = False

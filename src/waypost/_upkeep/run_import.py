@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple, get_args
+from typing import Any, NamedTuple, get_args
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -52,13 +52,14 @@ class Stand(NamedTuple):
     """Where a run stands at a checkpoint."""
 
     turn: int
-    status: str
+    status: Status
     tree: bytes | None
     cost: float | None
     media_bytes: int  # of the stored images and PDFs that a fold of its context reads
 
 
-_ERASED_STAND = Stand(0, "", None, None, 0)
+_NO_STATUS: Any = ""
+_ERASED_STAND = Stand(0, _NO_STATUS, None, None, 0)
 
 
 def _no_content(ref: bytes) -> int:

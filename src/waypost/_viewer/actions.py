@@ -10,9 +10,11 @@ from msgspec import Struct
 
 from waypost._base.errors import UsageError
 from waypost._base.text import clip
-from waypost._runs.messages import send
-from waypost._runs.store import Store
-from waypost._runs.views import RunView
+from waypost._runs.access import set_secrets
+from waypost._runs.api.store import Store
+from waypost._runs.api.views import RunView
+from waypost._runs.conversation.messages import send
+from waypost._runs.lifecycle import borrowed
 from waypost._viewer.queries import Json, file_changes, shown
 
 SecretsOf = Callable[[RunView], dict[str, str]]  # those that a run was started with
@@ -52,8 +54,8 @@ class Decide(Action):
             case "deny":
                 store.deny(self.run, self.call, reason=self.text)
             case "answer":
-                with store._borrow(self.run, "journal") as session:
-                    asked = session.pending(self.call)
+                with borrowed(store, self.run, "journal") as session:
+                    asked = session.draft.pending(self.call)
                     if asked is None or asked.hold != "question":
                         raise UsageError("That question no longer waits for an answer. Reload the page.")
                     send(session, self.text, None)
@@ -99,5 +101,5 @@ def act(address: str, secrets_of: SecretsOf, name: str, body: bytes) -> Json:
         raise UsageError("The request is not UTF-8. Reload the page.") from None
     with Store(address) as store:  # one of its own, since secrets differ from run to run
         if action.stores_content:
-            store._secrets = secrets_of(store.read(action.run))
+            set_secrets(store, secrets_of(store.read(action.run)))
         return action.do(store)

@@ -16,13 +16,14 @@ from waypost._context.entries import is_error
 from waypost._dialects import calls_in, results_in, text_of
 from waypost._dialects.reading import media_in
 from waypost._effects.ledger import Known, Ledger, learn
-from waypost._journal.fold import Fold
 from waypost._journal.reader import Span
 from waypost._journal.records import ORIGINS
-from waypost._runs.log import Branches, Checkpoint, RunInfo
+from waypost._runs.access import journal_of, point_of, row_of, storage_of
+from waypost._runs.api.log import Branches, Checkpoint, RunInfo
+from waypost._runs.api.store import Store
+from waypost._runs.api.views import RunView, stream_file
 from waypost._runs.options import check_id
-from waypost._runs.store import Store
-from waypost._runs.views import RunView, open_calls
+from waypost._runs.session.standing import open_calls_among
 from waypost._storage.catalog import SEQS, Point
 from waypost._upkeep.compare import Diff, is_git_data, spell_move
 
@@ -85,7 +86,7 @@ def _arguments(args: Any) -> str:
 def _name(store: Store, point: Point | None) -> str | None:
     if point is None:
         return None
-    return f"{store._storage.catalog.name(point.run)}@{point.seq}"
+    return f"{storage_of(store).catalog.name(point.run)}@{point.seq}"
 
 
 def _page(items: list[Any], skip: int) -> tuple[int, list[Any]]:
@@ -108,11 +109,9 @@ def _attention(store: Store, run: RunInfo) -> Json:
     if run.status in ("done", "running"):
         return {}
     try:
-        last = store._journal.record(Point(store._storage.catalog.find(run.id).number, run.seq))
+        last = journal_of(store).record(Point(storage_of(store).catalog.find(run.id).number, run.seq))
         if last.progress:
-            fold = Fold()
-            fold.progress.pending = last.progress.pending
-            calls = open_calls(fold, live=False)
+            calls = open_calls_among(last.progress.pending, live=False)
         else:
             calls = store.read(run.id).open_calls
     except StoreDamaged:
@@ -131,7 +130,7 @@ def _is_restart(before: Checkpoint | None, checkpoint: Checkpoint) -> bool:
 
 def timeline(store: Store, asked: Since) -> Json:
     """The checkpoints that are new to the page, as short rows; and how the run stands now."""
-    catalog = store._storage.catalog
+    catalog = storage_of(store).catalog
     run = catalog.find(check_id(asked.run))
     listed = catalog.list_runs(run.id)
     log: list[Checkpoint] = []
@@ -142,7 +141,7 @@ def timeline(store: Store, asked: Since) -> Json:
         if c.seq > asked.after:
             label = _shown_if_any(c.label)
             rows.append([c.seq, c.kind, c.turn, c.context_tokens, shown(c.summary), label, _is_restart(before, c)])
-    branches = Branches(store._journal, run.number)
+    branches = Branches(journal_of(store), run.number)
     source = catalog.anchor(Point(run.number, 1))[1]
     return {
         "number": run.number,
@@ -163,7 +162,7 @@ def checkpoint(store: Store, asked: At) -> Json:
         for call in view.open_calls
     ]
     return {
-        "name": _name(store, view._point),
+        "name": _name(store, point_of(view)),
         "kind": c.kind,
         "time": c.time.timestamp(),
         "turn": c.turn,
@@ -227,9 +226,9 @@ def state_md(store: Store, asked: At) -> Json:
 def effects(store: Store, asked: At) -> Json:
     view = asked.view(store)
     own: dict[str, Known] = {}
-    for span in store._journal.lineage(view._point):
-        learn(own, span.run, store._journal.records(span))
-    ledger = Ledger(store._journal, view._run, view.seq if view._point.run == view._run.number else 1)
+    for span in journal_of(store).lineage(point_of(view)):
+        learn(own, span.run, journal_of(store).records(span))
+    ledger = Ledger(journal_of(store), row_of(view), view.seq if point_of(view).run == row_of(view).number else 1)
     ledger.refresh(force=True)
     foreign = [effect for effect in ledger.foreign() if effect.key not in own]
     first, page = _page(sorted([*foreign, *own.values()], key=lambda e: e.first or (0, 0)), asked.skip)
@@ -250,7 +249,7 @@ def files(store: Store, asked: At) -> Json:
 
 def file(store: Store, asked: At) -> Json:
     data = b""
-    for chunk in asked.view(store)._stream_file(asked.text):
+    for chunk in stream_file(asked.view(store), asked.text):
         data += chunk
         if len(data) > MOST_TEXT:
             data = data[: MOST_TEXT - 100] + "\n… the rest is not shown".encode()
@@ -284,8 +283,8 @@ def compare(store: Store, asked: Between) -> Json:
     found = store.diff(asked.old, asked.new)
     old = _read(store, asked.old)
     new = _read(store, asked.new)
-    old_lineage = store._journal.lineage(old._point)
-    new_lineage = store._journal.lineage(new._point)
+    old_lineage = journal_of(store).lineage(point_of(old))
+    new_lineage = journal_of(store).lineage(point_of(new))
     _, old_spans = _parted(old_lineage, new_lineage)
     last, new_spans = _parted(new_lineage, old_lineage)
     sides = [_side(store, found.old, old, old_spans), _side(store, found.new, new, new_spans)]
@@ -304,7 +303,7 @@ def _read(store: Store, reference: str) -> RunView:
 
 def _side(store: Store, name: str, view: RunView, spans: list[Span]) -> Json:
     """One side of a comparison. `spans` are the part of its history that the other side lacks."""
-    records = (record for span in spans for record in store._journal.records(span))
+    records = (record for span in spans for record in journal_of(store).records(span))
     own = [pair for record in records for pair in zip(record.origins, record.messages, strict=True)]
     listed = [_message(at, ORIGINS.get(origin, "tool"), m) for at, (origin, m) in enumerate(own[:MOST_CHANGES])]
     return {

@@ -58,7 +58,7 @@ class Results:
 
 def _read(path: str) -> Json:
     try:
-        attempts = (msgspec.convert(row, Attempt) for _, row in ResultsFile(Path(path))._read())
+        attempts = (msgspec.convert(row, Attempt) for _, row in ResultsFile(Path(path)).read_rows())
         latest = {(attempt.task, attempt.attempt): attempt for attempt in attempts}
         rows = [msgspec.structs.asdict(latest[key]) | {"log": shown(latest[key].log or "")} for key in sorted(latest)]
         return {"path": path, "attempts": rows, **summarize(rows)}

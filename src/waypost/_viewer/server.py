@@ -20,7 +20,8 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from waypost._base.errors import RunBusy, RunNotFound, UsageError, WaypostError, describe
-from waypost._runs.store import Store
+from waypost._runs.access import storage_of
+from waypost._runs.api.store import Store
 from waypost._viewer.actions import ACTIONS, SecretsOf, act
 from waypost._viewer.queries import QUERIES
 from waypost._viewer.results import Results
@@ -90,7 +91,7 @@ class Viewer:
                 body += chunk
                 if len(body) > MAX_BODY:
                     return _error(413, f"The request is over the limit of {MAX_BODY >> 20} MB. Send less text.")
-            return await _answer(lambda: act(self._store._storage.address, self._secrets_of, name, body))
+            return await _answer(lambda: act(storage_of(self._store).address, self._secrets_of, name, body))
         if request.method == "GET" and name == "results":
             return await _answer(lambda: self._results.read(request.query_params.get("known", "")))
         if request.method == "GET" and name in QUERIES:

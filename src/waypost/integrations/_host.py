@@ -21,15 +21,25 @@ from waypost._dialects.prices import has_price
 from waypost._effects.invoke import on_thread
 from waypost._effects.results import as_data
 from waypost._effects.tools import AnyTool
+from waypost._journal.extensions import FRAMEWORK
 from waypost._journal.fold import Fold
-from waypost._journal.records import FRAMEWORK, MODEL, NEW, TOOL, USER, Note
-from waypost._runs.advance import _check_budget
-from waypost._runs.aio import AsyncRun, AsyncStore, off_loop, to_the_end
+from waypost._journal.kinds import Kind, Status
+from waypost._journal.notes import CallOutcome, NativeResult, private_data, private_note
+from waypost._journal.records import TOOL, USER
+from waypost._runs.access import session_of, sync_store
+from waypost._runs.api.aio import AsyncStore
+from waypost._runs.api.store import Store
+from waypost._runs.calls.async_drive import async_drive, off_loop, to_the_end
+from waypost._runs.calls.drive import drive
+from waypost._runs.calls.job import CallJob, Steps
+from waypost._runs.calls.settle import settle
+from waypost._runs.calls.waiting import waiting
 from waypost._runs.options import RunOptions, check_options
-from waypost._runs.settle import Job, Steps, settle, waiting
-from waypost._runs.store import Store
-from waypost._runs.views import open_calls
-from waypost._runs.watching import tell
+from waypost._runs.session.driver import LoopPolicy, loop_policy_for
+from waypost._runs.session.events import tell
+from waypost._runs.session.limits import check_budget
+from waypost._runs.session.spending import Spending
+from waypost._runs.session.standing import open_calls
 from waypost.integrations._calls import FrameworkCall
 
 T = TypeVar("T")
@@ -43,7 +53,7 @@ async def in_thread(work: Callable[..., T], *args: Any) -> T:
 
 
 def opened(store: AnyStore) -> Store:
-    return store if isinstance(store, Store) else store._opened()
+    return sync_store(store)
 
 
 def check_setup(store: AnyStore, options: RunOptions) -> None:
@@ -101,7 +111,7 @@ _inner: ContextVar[tuple[Host, _Queue] | None] = ContextVar("waypost_queue", def
 def _why_not(fold: Fold, framework: str) -> str:
     if fold.progress.context:  # starting afresh here would do the finished work again
         return f"was handed over, and {framework} cannot follow. Rewind it to before that"
-    owner = fold.setup.options.get(FRAMEWORK, "another loop" if fold.progress.turn else framework)
+    owner = FRAMEWORK.of(fold.setup) or ("another loop" if fold.progress.turn else framework)
     return f"belongs to {owner}, not to {framework}. Use another id" if owner != framework else ""
 
 
@@ -110,7 +120,7 @@ class Host:
 
     def __init__(self, store: AnyStore, id: str, framework: str, options: RunOptions) -> None:
         self.run = opened(store).run(id, **options)
-        self.session = session = self.run._session
+        self.session = session = session_of(self.run)
         self.framework = framework
         self.lock = session.lock
         self._queue = _Queue()
@@ -121,29 +131,29 @@ class Host:
         if problem := _why_not(session.fold, framework):
             self.run.close()
             raise UsageError(f"Run {id} {problem}.")
-        session.stage_setup(options=session.fold.setup.options | {FRAMEWORK: framework})
+        session.draft.extend(FRAMEWORK, framework)
+        session.memos[LoopPolicy] = loop_policy_for(session.fold.setup)
 
     def close(self, error: BaseException | None = None) -> None:
         self.run.__exit__(None, None if isinstance(error, RunWaiting | RunPaused) else error, None)
 
     def notes(self) -> list[dict[str, Any]]:
         """What the integration has recorded for itself, on this branch."""
-        return [note.detail for note in self.session.fold.notes if note.kind == self.framework]
+        return private_data(self.session.fold.notes, self.framework)
 
     def note(self, **detail: Any) -> None:
-        self.session.stage_note(Note(self.framework, detail=self.session.secrets.hide(detail)))
+        self.session.draft.note(private_note(self.framework, detail))
 
-    def commit(self, kind: str = "step", *, files: bool = True, status: str = "") -> None:
+    def commit(self, kind: Kind = "step", *, files: bool = True, status: Status | None = None) -> None:
         session = self.session
         if any(pending.hold for pending in session.fold.progress.pending):
-            status = ""
+            status = None
         idle = not session.running  # else the files may be half changed
         session.commit(kind, files=files and idle, state=idle, status=status)
 
     def drop_notices(self) -> None:
         """For frameworks that keep the model's context themselves. The log has the same news for people."""
-        progress = self.session.fold.progress
-        progress.inbox = tuple(entry for entry in progress.inbox if entry[0] == USER)
+        self.session.draft.drop_notices()
 
     def before_request(self) -> None:
         """The model is about to be asked. Raises `RunPaused` at a budget or deadline."""
@@ -156,56 +166,54 @@ class Host:
         """Raises `RunPaused` at a budget or deadline, and `UsageError` if a cost budget cannot be kept."""
         self.session.pause_if_stopping()
         self._recall_missing_price()
-        _check_budget(self.session)
+        check_budget(self.session)
 
     def _recall_missing_price(self) -> None:
         """A chat has a new owner for each turn, and none of them would see two replies that have no price."""
         session = self.session
         setup = session.fold.setup
         progress = session.fold.progress
-        if not (setup.cost_budget and progress.unpriced) or session.unpriced_model is not None:
+        spending = session.memos[Spending]
+        if not (setup.cost_budget and progress.unpriced) or spending.unpriced_model is not None:
             return
         model = setup.versions.get("model", "")
-        if not progress.cost or not has_price(model, session.base_url):
-            session.count_unpriced(model)
+        if not progress.cost or not has_price(model, spending.base_url):
+            session.draft.count_unpriced(model)
 
     def stage_reply(self, name: str, reply: Reply, *, is_paid: bool = True) -> None:
         """Its calls get the ids `name.1`, `name.2` and so on. One that the program wrote itself is not paid for."""
-        session = self.session
-        progress = self.session.fold.progress
-        progress.turn += 1
-        progress.reply = name
-        progress.reply_at = len(session.fold.messages)
-        progress.ending = ""
-        if is_paid:
-            session.count_spending(reply)
-        progress.context_tokens = reply.input_tokens + reply.output_tokens
-        session.stage(session.secrets.hide(as_data(reply.messages)), MODEL * len(reply.messages))
-        session.stage_setup(dialect=reply.dialect)
+        draft = self.session.draft
+        reply = replace(reply, messages=as_data(reply.messages))
+        if not is_paid:
+            reply = replace(reply, input_tokens=0, output_tokens=0)
+        elif not (reply.input_tokens or reply.output_tokens):
+            draft.count_unpriced(reply.model)
+        draft.add_reply(reply, name=name, signed=False)
+        draft.change_setup(dialect=reply.dialect)
         if reply.model:
-            session.stage_version("model", reply.model)
-        session.open = session.fold.open_calls()
+            draft.set_version("model", reply.model)
 
     def stage_message(self, message: dict[str, Any]) -> None:
         """The user's words, or a result that the framework made itself. One that answers no open call is known."""
         session = self.session
         ids = answered(message)
-        if ids and not any(call.provider_id in ids for call in session.open):
+        if ids and not any(call.provider_id in ids for call in session.draft.open_calls):
             return
-        session.stage([session.secrets.hide(as_data(message))], TOOL if ids else USER)
-        session.open = session.fold.open_calls()
+        session.draft.add_message(as_data(message), TOOL if ids else USER)
+        session.draft.find_open_calls()
 
     def result(self, id: str) -> Result | None:
         """The outcome of a call that this branch has settled."""
         with self.lock:
             notes = self.session.fold.notes
             for note in notes[self._notes_read :]:
-                if note.kind == "native":
-                    self._natives[note.detail["call"]] = note.detail["result"]
-                elif note.kind == "outcome":
-                    call = note.detail["call"]
-                    status = note.detail["status"]
-                    self._results[call] = Result(status == "done", note.detail["result"], self._natives.pop(call, None))
+                if note.kind == NativeResult.KIND:
+                    native = NativeResult.of(note)
+                    self._natives[native.call] = native.result
+                elif note.kind == CallOutcome.KIND:
+                    outcome = CallOutcome.of(note)
+                    native_form = self._natives.pop(outcome.call, None)
+                    self._results[outcome.call] = Result(outcome.status == "done", outcome.result, native_form)
             self._notes_read = len(notes)
             return self._results.get(id)
 
@@ -214,28 +222,28 @@ class Host:
         tool = attempt.as_tool(call.tool, options, is_async=False)
         with self._place(call, tool) as ahead:
             ahead.result()
-            return self.run._drive(self._settle(call, tool, attempt))
+            return drive(self.session, self._settle(call, tool, attempt))
 
     async def acall(self, call: ToolCall, attempt: FrameworkCall, options: dict[str, Any]) -> Result:
         tool = attempt.as_tool(call.tool, options, is_async=True)
         with self._place(call, tool) as ahead:
             await asyncio.wrap_future(ahead)
-            return await AsyncRun(self.run)._drive(self._settle(call, tool, attempt))
+            return await async_drive(self.session, self._settle(call, tool, attempt))
 
     def abandon(self, call: ToolCall) -> None:
         """The framework has gone past a pending call. One that had begun is in doubt; any other is refused."""
-        self.run._drive(self._settle(call, None, FrameworkCall()))
+        drive(self.session, self._settle(call, None, FrameworkCall()))
 
     def settle_first(self) -> None:
         """Before a lone agent asks its model anything new, no call may be left pending."""
         for pending in self.session.fold.progress.pending:
-            same = (call for call in self.session.open if call.id == pending.id)
+            same = (call for call in self.session.draft.open_calls if call.id == pending.id)
             self.abandon(next(same, ToolCall(pending.id, None, pending.tool, {}, "openai")))
 
     def close_reply(self) -> None:
         """Give a result to each call that the framework never came to, as after a tripped guardrail."""
         self.settle_first()
-        for call in list(self.session.open):
+        for call in list(self.session.draft.open_calls):
             self.abandon(call)
 
     def arrival(self, id: str) -> threading.Event:
@@ -270,41 +278,39 @@ class Host:
         if tool and tool.effect != "read" and self._is_behind_a_hold(call):
             raise waiting(session)  # no new effect starts there
         problem = "" if tool else "The conversation went on before this call could finish."
-        with contextlib.closing(settle(session, Job(session, call, tool, problem))) as steps:
+        with contextlib.closing(settle(session, CallJob(session, call, tool, problem))) as steps:
             outcomes: Any = None
             while True:
                 # Another agent of the same run may have replied since, so the call need not be the last reply's.
-                if call not in session.open:
-                    session.open.append(call)
+                session.draft.reopen(call)
                 try:
                     invocations = steps.send(outcomes)
                 except StopIteration:
                     break
                 finally:
-                    session.open = session.fold.open_calls()
+                    session.draft.find_open_calls()
                 outcomes = yield invocations
                 if isinstance(outcomes[0].error, attempt.suspensions):
                     steps.close()
                     self._suspend(call)
                     raise outcomes[0].error
                 if attempt.native is not None:
-                    native = session.secrets.hide(attempt.native)
+                    session.draft.note(NativeResult(call=call.id, result=attempt.native))
                     attempt.native = None
-                    session.stage_note(Note("native", detail={"call": call.id, "result": native}))
         known = self.result(call.id)
         assert known
         return known
 
     def _is_behind_a_hold(self, call: ToolCall) -> bool:
         session = self.session
-        if not session.fold.progress.pending or session.pending(call.id):
+        if not session.fold.progress.pending or session.draft.pending(call.id):
             return False
         return any(other.status != "pending" for other in open_calls(session.fold, live=bool(session.running)))
 
     def _suspend(self, call: ToolCall) -> None:
         """The tool itself asked to be run again from its start, so that is no repeat. It keeps its key."""
-        if pending := self.session.pending(call.id):
-            self.session.set_pending(call.id, replace(pending, stage=NEW, cleared=True))
+        if pending := self.session.draft.pending(call.id):
+            self.session.draft.set_pending(replace(pending, stage="new", cleared=True))
             self.commit("pause", status="paused")
 
 

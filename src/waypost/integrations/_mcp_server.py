@@ -12,12 +12,14 @@ from mcp.server.lowlevel import Server
 from mcp.server.stdio import stdio_server
 
 from waypost._base.errors import WaypostError, describe
+from waypost._effects.access import new_call, signature_of
 from waypost._effects.tools import AnyTool, BadArguments, Call, tool
-from waypost._journal.records import Note
-from waypost._runs.aio import off_loop
-from waypost._runs.context_tools import recall, update_working_state
-from waypost._runs.run import Run
-from waypost._runs.store import Store
+from waypost._journal.notes import Milestone
+from waypost._runs.access import session_of
+from waypost._runs.api.run import Run
+from waypost._runs.api.store import Store
+from waypost._runs.calls.async_drive import off_loop
+from waypost._runs.handover.tools import recall, update_working_state
 from waypost.integrations._pool import WAIT_SECONDS
 
 _INSTRUCTIONS = (
@@ -29,13 +31,13 @@ _LISTED = 30
 
 
 def _run(call: Call) -> Run:
-    return Run(call._session)
+    return Run(session_of(call))
 
 
 @tool
 def set_goal(call: Call, goal: str) -> str:
     """Record the task, in the user's own words. STATE.md starts with it."""
-    call._session.stage_setup(goal=call._session.secrets.hide(goal))
+    session_of(call).draft.change_setup(goal=goal)
     return "Recorded."
 
 
@@ -48,7 +50,7 @@ def checkpoint(call: Call, summary: str = "", label: str | None = None) -> str:
         label: A name to rewind by.
     """
     if summary.strip():
-        call._session.stage_note(Note("milestone", call._session.secrets.hide(summary.strip()), {"evidence": ""}))
+        session_of(call).draft.note(Milestone(summary.strip(), evidence=""))
     return f"Saved as checkpoint {_run(call).checkpoint(label)}."
 
 
@@ -103,22 +105,21 @@ class _Keeper:
         # The agent's own edits are always made between two owners, so they are always kept.
         run = self._store.run(self._id, workspace=self._workspace, differences="keep", wait=WAIT_SECONDS)
         if not run.messages:
-            run._fold.progress.inbox = ()  # no model of this run will ever read them
+            session_of(run).draft.drop_notices()  # no model of this run will ever read them
         return run
 
     def call(self, name: str, arguments: dict[str, Any]) -> str:
         wanted = _TOOLS.get(name)
         if wanted is None:
             raise BadArguments(f"There is no tool {name!r}. The tools are: {', '.join(_TOOLS)}.")
-        bound = wanted._signature.bind(arguments)
+        bound = signature_of(wanted).bind(arguments)
         with self._lock:
             run = self._open()
-            session = run._session
-            call = Call("", run.workspace, self._store)
-            call._session = session
+            session = session_of(run)
+            call, _ = new_call(session, "", run.workspace, self._store, "")
             try:
                 text: str = wanted(call, **bound)
-                if session.staged.setup or session.has_staged():
+                if session.draft.changes_setup() or not session.draft.is_empty():
                     session.commit("step", files=False)
             except WaypostError:
                 session.reload()  # a refused call changes nothing, and is no failure of the run
@@ -156,7 +157,7 @@ async def serve(store: Store, id: str, workspace: Path) -> None:
 
 
 def _described(offered: AnyTool) -> types.Tool:
-    name, description, schema = offered._signature.schema
+    name, description, schema = signature_of(offered).schema
     hints = types.ToolAnnotations(
         read_only_hint=offered in _READ_ONLY, destructive_hint=offered is rewind, open_world_hint=False
     )

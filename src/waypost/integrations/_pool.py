@@ -13,10 +13,11 @@ from urllib.parse import quote
 
 from waypost._base.errors import RunNotFound, RunWaiting, WaypostError, warn
 from waypost._base.retry import wait_while_busy
+from waypost._journal.extensions import FRAMEWORK
 from waypost._journal.fold import Fold
-from waypost._journal.records import FRAMEWORK
-from waypost._runs.aio import off_loop
-from waypost._runs.store import Store
+from waypost._runs.access import fold_of
+from waypost._runs.api.store import Store
+from waypost._runs.calls.async_drive import off_loop
 from waypost._storage.catalog import lingering
 from waypost.integrations._host import Host, in_thread, name_for
 
@@ -39,10 +40,10 @@ def run_id(name: object) -> str:
 def read_fold(store: Store, id: str, framework: str) -> Fold | None:
     """The run as committed, without its lease. None if there is none of this framework's."""
     try:
-        fold = store.read(id)._fold
+        fold = fold_of(store.read(id))
     except RunNotFound:
         return None
-    return fold if fold.setup.options.get(FRAMEWORK) == framework else None
+    return fold if FRAMEWORK.of(fold.setup) == framework else None
 
 
 def delete_run(store: Store, id: str, seconds: float) -> None:

@@ -17,10 +17,12 @@ from claude_agent_sdk.types import HookEvent, SessionListSubkeysKey, SessionStor
 
 from waypost._base.errors import RunPaused, UsageError
 from waypost._dialects import DIALECTS, Reply, answered
-from waypost._dialects.prices import cost_of
 from waypost._formats import claude_code
+from waypost._journal.extensions import CLAUDE_SESSION
 from waypost._journal.fold import Fold
-from waypost._journal.records import MODEL, TOOL, USER, WAYPOST
+from waypost._journal.kinds import Status
+from waypost._journal.notes import private_data
+from waypost._journal.records import TOOL, USER, WAYPOST
 from waypost._runs.options import RunOptions
 from waypost.integrations._host import AnyStore, Host, check_setup, in_thread, name_for, opened
 from waypost.integrations._pool import WAIT_SECONDS, Pool, delete_run, read_fold, run_id
@@ -36,7 +38,7 @@ _WHEN = {"UserPromptSubmit": "at a prompt", "PreToolUse": "before", "Stop": "at 
 def _transcripts(fold: Fold | None) -> dict[str, list[Any]]:
     """The entries by subpath; the main transcript's is empty."""
     found: dict[str, list[Any]] = {}
-    for note in (note.detail for note in (fold.notes if fold else ()) if note.kind == _FRAMEWORK):
+    for note in private_data(fold.notes if fold else (), _FRAMEWORK):
         if "entries" in note:
             found.setdefault(note["subpath"], []).extend(note["entries"])
         else:
@@ -70,7 +72,7 @@ class _Mirror(Host):
         if not new:
             return
         session = self.session
-        session.stage_setup(options=session.fold.setup.options | {"claude": [key["project_key"], key["session_id"]]})
+        session.draft.extend(CLAUDE_SESSION, [key["project_key"], key["session_id"]])
         self.note(subpath=subpath, entries=new)
         for line in new:
             if not subpath and _is_message(line) and not line.get("isSidechain"):
@@ -79,11 +81,11 @@ class _Mirror(Host):
                 self._count(line["message"])
         self.commit("step", files=False, status=self._status())
 
-    def _status(self) -> str:
+    def _status(self) -> Status | None:
         """The last entries come after the hook that paused the agent."""
         if self.is_working:
             return "active"
-        return "paused" if self.session.fold.progress.status == "paused" else ""
+        return "paused" if self.session.fold.progress.status == "paused" else None
 
     def _count(self, message: dict[str, Any]) -> None:
         """Each line of a reply repeats its usage so far."""
@@ -91,12 +93,9 @@ class _Mirror(Host):
         before = self._counted.get(message.get("id"))
         self._counted[message.get("id")] = now
         if before is None:
-            self.session.count_spending(now)
+            self.session.draft.count_spending(now)
         elif now != before:
-            progress = self.session.fold.progress
-            progress.input_tokens += now.input_tokens - before.input_tokens
-            progress.output_tokens += now.output_tokens - before.output_tokens
-            progress.cost += (cost_of(now, "", None) or 0) - (cost_of(before, "", None) or 0)
+            self.session.draft.correct_spending(before, now)
 
     def reason_to_stop(self) -> str:
         """At a budget or deadline, pause the run and say why. No exception would reach Claude Code's loop."""
@@ -110,29 +109,23 @@ class _Mirror(Host):
         return ""
 
     def _show(self, line: dict[str, Any]) -> None:
-        """The calls are history here: `Progress.reply` stays empty."""
-        session = self.session
+        """The calls are history here, and are never open. `_count` counts what a reply cost."""
+        draft = self.session.draft
         message = line["message"]
-        progress = session.fold.progress
-        hide = session.secrets.hide
         if line["type"] == "user":
             origin = USER
             if answered(message):
                 origin = TOOL
             elif line.get("isMeta") or line.get("isCompactSummary"):
                 origin = WAYPOST
-            session.stage([hide({"role": "user", "content": message.get("content") or ""})], origin)
+            draft.add_message({"role": "user", "content": message.get("content") or ""}, origin)
         elif not claude_code.is_synthetic(line):
             is_begun = message.get("id") in self._counted
-            if not is_begun:
-                progress.turn += 1
-            blocks = hide(claude_code.blocks_of(message))
-            staged = session.staged
-            if is_begun and staged.origins.endswith(MODEL):
-                staged.messages[-1]["content"] += blocks
-            else:
-                session.stage([{"role": "assistant", "content": blocks}], MODEL)
-            session.stage_version("model", str(message.get("model")))
+            blocks = claude_code.blocks_of(message)
+            if not (is_begun and draft.extend_last_reply(blocks)):
+                reply = Reply([{"role": "assistant", "content": blocks}], "anthropic", "", 0, 0)
+                draft.add_reply(reply, name="", continues=is_begun, signed=False)
+            draft.set_version("model", str(message.get("model")))
 
     def remove(self, subpath: str) -> None:
         self.note(subpath=subpath)
@@ -206,7 +199,7 @@ class WaypostSessionStore:
             fold = self._fold(plain)
             if not fold:
                 return apart if self._fold(apart) else plain
-            taken = fold.setup.options.get("claude", [project])[0] != project
+            taken = (CLAUDE_SESSION.of(fold.setup) or [project])[0] != project
             self._ids[session] = (project, apart if taken else plain)
         return self._ids[session][1]
 
@@ -240,7 +233,7 @@ class WaypostSessionStore:
             if session.fold.progress.tree != session.snapshot() or name != "PreToolUse":
                 when = _WHEN.get(name, "after")
                 reason = f"{when} {event.get('tool_name', '')}".strip()
-                status = "done" if name == "Stop" else "active"
+                status: Status = "done" if name == "Stop" else "active"
                 session.commit("checkpoint", files=False, status=status, reason=reason)
             reason_to_stop = mirror.reason_to_stop() if name in _BEFORE_A_REQUEST else ""
             if reason_to_stop:
@@ -278,7 +271,8 @@ class WaypostSessionStore:
         def summaries() -> Iterator[SessionSummaryEntry]:
             for run in opened(self._store).runs():
                 fold = self._fold(run.id)
-                project, session = fold.setup.options.get("claude", (None, "")) if fold else (None, "")
+                recorded = CLAUDE_SESSION.of(fold.setup) if fold else None
+                project, session = recorded or (None, "")
                 entries = _transcripts(fold).get("") if project == project_key else None
                 if entries:
                     key: SessionKey = {"project_key": project_key, "session_id": session}

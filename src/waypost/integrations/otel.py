@@ -16,8 +16,8 @@ from waypost._base.errors import RunPaused, RunWaiting
 from waypost._dialects import Reply, ToolCall, calls_in, is_from_model, results_in, text_of
 from waypost._effects.results import as_data
 from waypost._journal.records import Record, Setup
-from waypost._runs.session import Session
-from waypost._runs.watching import watchers
+from waypost._runs.session.events import watchers
+from waypost._runs.session.session import Session
 
 __all__ = ["instrument"]
 

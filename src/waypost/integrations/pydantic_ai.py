@@ -24,9 +24,10 @@ from pydantic_core import to_jsonable_python
 from waypost._base.errors import ToolFailed, UsageError
 from waypost._dialects import Reply, ToolCall, user_message
 from waypost._formats.chat import chat_reply
-from waypost._runs.aio import off_loop
+from waypost._runs.calls.async_drive import off_loop
 from waypost._runs.options import RunOptions
-from waypost._runs.watching import tell
+from waypost._runs.session.events import tell
+from waypost._runs.session.spending import Spending
 from waypost.integrations._calls import Effects, FrameworkCall, declared, is_read
 from waypost.integrations._host import AnyStore, Host, Result, check_setup, hosting, name_for
 
@@ -220,7 +221,7 @@ class _Replay(AbstractCapability[Any]):
         with self._host.lock:
             if self._step > len(self._replies) or self._host.session.fold.progress.status != "done":
                 self._show(last)
-                self._host.commit(status="paused" if self._host.session.open else "done")
+                self._host.commit(status="paused" if self._host.session.draft.open_calls else "done")
 
     async def prepare_tools(self, ctx: RunContext[Any], tool_defs: list[ToolDefinition]) -> list[ToolDefinition]:
         effects = self._given.effects
@@ -258,7 +259,7 @@ class _Replay(AbstractCapability[Any]):
         host = self._host
         reply = _as_reply(response)
         with host.lock:
-            host.session.base_url = response.provider_url
+            host.session.memos[Spending].base_url = response.provider_url
             self._show(request)
             host.stage_reply(_name(response), reply)
             tell("reply", host.session, reply)

@@ -21,9 +21,10 @@ from msgspec import Struct
 from waypost._dialects import calls_in, results_in
 from waypost._effects.ledger import Known, learn
 from waypost._journal.reader import Span
-from waypost._journal.records import INTERRUPTED, UNSURE, Record
-from waypost._runs.store import Store
-from waypost._runs.views import RunView
+from waypost._journal.records import Record
+from waypost._runs.access import fold_of, journal_of, point_of, storage_of
+from waypost._runs.api.store import Store
+from waypost._runs.api.views import RunView, tree_of
 from waypost._workspace import trees
 
 TEMPORARY = "$TMPDIR/"  # a kill rightly strands files there, so only those that every clean run leaves count
@@ -77,7 +78,7 @@ class Observer:
             return
         with Store(self._root / "store") as store:
             views = [store.read(id) for id in sorted(run.id for run in store.runs())]
-            journals = [list(store._journal.records(Span(view._point.run, 1, view.seq))) for view in views]
+            journals = [list(journal_of(store).records(Span(point_of(view).run, 1, view.seq))) for view in views]
             for records in journals:
                 self._learn_keys(records)
             for view, records in zip(views, journals, strict=True):
@@ -102,14 +103,14 @@ class Observer:
         for path, value in _leaves(view.state, "state"):
             self.add(f"{id}:{path}", value, f"{id}:state")
         ledger: dict[str, Known] = {}
-        learn(ledger, view._point.run, records)
+        learn(ledger, point_of(view).run, records)
         lines = [f"{effect.tool} {_spell(effect.args)} {effect.status}" for effect in ledger.values()]
         self.add(f"{id}:effects", "\n".join(lines), "runs")
         for name, text in _results(records):
             self.add(f"{id}:result.{name}", text, f"{id}:result")
         unknown = [effect.tool for effect in ledger.values() if effect.status == "unknown"]
         seen.doubts += [f"the model was told that {tool} did not finish" for tool in unknown]
-        recovers = {pending.id: pending.recovers for pending in view._fold.progress.pending}
+        recovers = {pending.id: pending.recovers for pending in fold_of(view).progress.pending}
         for call in view.open_calls:
             if call.status == "in_doubt" and recovers.get(call.id):
                 seen.stuck.append(f"{call.tool} should have recovered, but is in doubt: {call.reason}")
@@ -121,10 +122,10 @@ class Observer:
                 self._snapshot(view)
 
     def _snapshot(self, view: RunView) -> None:
-        for path, entry in trees.walk(view._storage.blobs, view._tree()):
+        for path, entry in trees.walk(storage_of(view).blobs, tree_of(view)):
             name = os.fsdecode(path)
             if entry.kind == trees.FILE and not {".git", *CACHES} & set(name.split("/")):
-                text = _content(view._storage.blobs.stream(entry.ref))
+                text = _content(storage_of(view).blobs.stream(entry.ref))
                 self.add(f"{view.id}:workspace/{name}", text, f"{view.id}:workspace/{os.path.dirname(name)}")
 
     def files(self, paths: Iterable[Path], prefix: str = "") -> None:
@@ -174,7 +175,9 @@ def _results(records: list[Record]) -> Iterator[tuple[str, str | None]]:
     for record in records:
         pending = record.progress.pending if record.progress else ()
         recovered = interrupted - {call.id for call in pending}
-        interrupted = (interrupted - recovered) | {call.id for call in pending if call.stage in (INTERRUPTED, UNSURE)}
+        interrupted = (interrupted - recovered) | {
+            call.id for call in pending if call.stage in ("interrupted", "unsure")
+        }
         for message in record.messages:
             for call in calls_in(message):
                 tools.setdefault(str(call.provider_id), []).append(call.tool)

@@ -18,7 +18,7 @@ import psutil
 
 from waypost._base.errors import UsageError
 from waypost._base.retry import wait_while_busy
-from waypost._runs.auditing import STRAY_WRITES
+from waypost.testing._auditing import STRAY_WRITES
 from waypost.testing._observe import CACHES
 
 MAX_BYTES = 1 << 30

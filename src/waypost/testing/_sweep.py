@@ -20,10 +20,10 @@ from typing import TypedDict, Unpack
 
 from waypost._base.errors import UsageError, WaypostError, describe, warn
 from waypost._base.text import clip, name_some
-from waypost._runs.auditing import STRAY_WRITES
+from waypost._runs.api.store import Store
 from waypost._runs.options import check_positive
-from waypost._runs.store import Store
 from waypost._upkeep.deleting import remove_folder
+from waypost.testing._auditing import STRAY_WRITES
 from waypost.testing._compare import Expectation, is_ignored
 from waypost.testing._observe import CACHES, TEMPORARY, Observation, Observer
 from waypost.testing._report import CrashReport, Trial, TrialOutcome

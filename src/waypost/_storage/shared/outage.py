@@ -5,14 +5,10 @@ from __future__ import annotations
 import random
 import time
 
-from waypost._base.errors import WaypostError
+from waypost._base.errors import StoreUnreachable
 
 _LONGEST_NAP = 1.0
 _FORGOTTEN_SECONDS = 5.0  # after so long with no attempt, a failure is a new outage
-
-
-class StoreUnreachable(WaypostError):
-    """A shared store's server did not answer within the store's patience."""
 
 
 class Outage:

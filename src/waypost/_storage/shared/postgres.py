@@ -32,10 +32,10 @@ from psycopg.abc import Buffer
 from psycopg.pq import TransactionStatus
 from psycopg.types.numeric import Int8BinaryDumper, NumericBinaryLoader
 
-from waypost._base.errors import StoreDamaged, WaypostError
+from waypost._base.errors import StoreDamaged, StoreUnreachable, WaypostError
 from waypost._base.retry import backoff
 from waypost._storage.shared.address import Address
-from waypost._storage.shared.outage import Outage, StoreUnreachable
+from waypost._storage.shared.outage import Outage
 
 T = TypeVar("T")
 Cursor = psycopg.RawCursor[Any]

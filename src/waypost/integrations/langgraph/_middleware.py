@@ -14,8 +14,8 @@ from langgraph.types import Command
 
 from waypost._base.errors import ToolFailed, UsageError
 from waypost._dialects import ToolCall
-from waypost._runs.aio import off_loop
-from waypost._runs.watching import tell
+from waypost._runs.calls.async_drive import off_loop
+from waypost._runs.session.events import tell
 from waypost.integrations._calls import Effects, FrameworkCall, declared, is_read
 from waypost.integrations._host import Result, in_thread, name_for
 from waypost.integrations.langgraph._saver import WaypostSaver, threads_of
@@ -169,7 +169,7 @@ class WaypostMiddleware(AgentMiddleware[Any, Any, Any]):
 def _heard(thread: Thread, response: ModelResponse[Any]) -> ModelResponse[Any]:
     replies = [message for message in response.result if isinstance(message, AIMessage)]
     if not all(map(is_from_provider, replies)):  # the saver will not know that a model gave it
-        thread.session.count_unpriced()
+        thread.session.draft.count_unpriced()
     tell("reply", thread.session, as_reply(replies[-1]) if replies else None)
     return response
 
@@ -192,7 +192,7 @@ def _with_every_result(thread: Thread, request: ModelRequest[Any]) -> ModelReque
         for call in _calls_of(message, position):
             if call.id in session.running:
                 continue
-            if session.pending(call.id):
+            if session.draft.pending(call.id):
                 thread.abandon(call)
             if call.provider_id not in answered:
                 result = thread.result(call.id) or Result(False, "This call was not run.", None)

@@ -24,6 +24,9 @@ from langgraph.checkpoint.base import (
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from waypost._base.errors import RunNotFound, UsageError
+from waypost._journal.extensions import THREAD_ID
+from waypost._journal.notes import private_data
+from waypost._runs.access import journal_of, storage_of
 from waypost._runs.options import Path, RunOptions
 from waypost._storage.catalog import Point
 from waypost.integrations._host import AnyStore, check_setup, in_thread, opened
@@ -36,7 +39,7 @@ _TRIGGERS = ("branch:", "__start__")  # channels that make a node run next
 
 def threads_of(saver: WaypostSaver) -> Threads:
     """For the middleware, which LangGraph hands only the saver."""
-    return saver._pool
+    return saver._pool  # noqa: SLF001 - the class is public
 
 
 def _config(thread: str, namespace: str, id: str) -> RunnableConfig:
@@ -103,13 +106,13 @@ class WaypostSaver(BaseCheckpointSaver[int]):
         store = opened(self._store)
         history, known = self._recent.get(id)
         try:
-            run = store._storage.catalog.find(id)
-            head = Point(run.number, store._storage.catalog.head(run.number))
+            run = storage_of(store).catalog.find(id)
+            head = Point(run.number, storage_of(store).catalog.head(run.number))
         except RunNotFound:
             history = History(())
             head = None
         if head and (history is None or head != known):
-            history = History(note.detail for note in store._journal.fold(head).notes if note.kind == LANGGRAPH)
+            history = History(private_data(journal_of(store).fold(head).notes, LANGGRAPH))
         assert history
         if keep:
             self._recent.keep(id, history, head)
@@ -119,7 +122,7 @@ class WaypostSaver(BaseCheckpointSaver[int]):
         store = opened(self._store)
         for run in store.runs():
             if fold := read_fold(store, run.id, LANGGRAPH):
-                named = fold.setup.options.get("thread_id", "")
+                named = THREAD_ID.of(fold.setup) or ""
                 yield named if run_id(named) == run.id else unquote(run.id)
 
     def _load(self, history: History, value: int) -> Any:

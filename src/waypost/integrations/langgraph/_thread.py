@@ -18,7 +18,7 @@ from waypost._base.secrets import Secrets
 from waypost._dialects import Reply, ToolCall
 from waypost._dialects.blocks import count_at
 from waypost._formats.chat import chat_reply
-from waypost._journal.records import Note
+from waypost._journal.notes import private_note
 from waypost._runs.options import Path, RunOptions
 from waypost.integrations._host import AnyStore, Host, name_for
 from waypost.integrations._pool import Pool, run_id
@@ -135,7 +135,7 @@ class Thread(Host):
     def record(self, **detail: Any) -> None:
         """Stage a note whose values have no secrets any more."""
         note = {"v": FORMAT} | {name: value for name, value in detail.items() if value}
-        self.session.stage_note(Note(LANGGRAPH, detail=note))
+        self.session.draft.note(private_note(LANGGRAPH, note))
         self.history.apply(note)
         self._saved.notify_all()  # they wake once the lock is free, by when it is committed or goes with their intent
 
@@ -177,7 +177,7 @@ class Thread(Host):
         Not for ever: other middleware may answer a call itself.
         """
         for call in calls:
-            if any(call.id == waiting.id for waiting in self.session.open.copy()):
+            if any(call.id == waiting.id for waiting in self.session.draft.open_calls.copy()):
                 self.arrival(call.id).wait(_ARRIVAL_SECONDS)
 
 

@@ -36,10 +36,11 @@ from waypost._base.errors import UsageError, WaypostError, warn
 from waypost._dialects import Reply, ToolCall, answered, calls_in, plain, text_of, user_message
 from waypost._dialects.blocks import count_at, kind_of
 from waypost._effects.results import as_data
-from waypost._runs.advance import _tell_of_other_branches
-from waypost._runs.aio import off_loop
-from waypost._runs.messages import append
-from waypost._runs.watching import tell
+from waypost._runs.calls.async_drive import off_loop
+from waypost._runs.calls.other_branches import tell_of_other_branches
+from waypost._runs.conversation.messages import append
+from waypost._runs.session.driver import Driver
+from waypost._runs.session.events import tell
 from waypost.integrations._calls import Effects, declared
 from waypost.integrations._host import Host, hosting, name_for
 from waypost.integrations.openai_agents._session import WaypostSession, host_for, items_of
@@ -114,7 +115,7 @@ class _Turns:
             if any(note.get("key") == self._key for note in host.notes()):
                 return host.session.fold.progress.status != "done"
             host.close_reply()
-            host.session.deliver()
+            host.session.draft.deliver()
             append(host.session, tuple(items))
             host.note(key=self._key)
             host.commit("message", status="active")
@@ -158,8 +159,8 @@ class _Turns:
         with self._host.lock:
             self._host.settle_first()
             self._host.session.ledger.refresh()
-            _tell_of_other_branches(self._host.session)
-            self._host.session.deliver()
+            tell_of_other_branches(self._host.session)
+            self._host.session.draft.deliver()
 
     async def _run(self, agent: Agent[Any], items: list[Any], **changes: Any) -> RunResultBase:
         asked = 0
@@ -202,7 +203,7 @@ class _Turns:
         session = self._host.session
         with host.lock:
             latest = {item.get("call_id"): item for item in map(plain, items) if answered(item)}
-            for call in list(session.open):
+            for call in list(session.draft.open_calls):
                 nothing = {"type": "function_call_output", "call_id": call.provider_id, "output": "Done."}
                 if call in self._made:
                     host.stage_message(latest.get(call.provider_id, nothing))
@@ -292,7 +293,7 @@ async def answer(
     known = declared(effects)
     items = [user_message(input)] if isinstance(input, str) else plain(input)
     async with hosting(lambda: host_for(session)) as host:
-        host.session.shown_characters = sys.maxsize  # after a restart the model sees what it saw before
+        host.session.memos[Driver].shown_characters = sys.maxsize  # after a restart the model sees what it saw before
         guard = Guard(host, known)
         turns = _Turns(host, guard, name_for(items if key is None else key), options | {"run_config": config}, play)
         if not await off_loop(lambda: turns.send(items)) and key is None:
@@ -307,6 +308,6 @@ async def answer(
 def _end(host: Host, turns: _Turns, result: RunResultBase) -> None:
     turns.keep_results(result.to_input_list())
     with host.lock:
-        finished = not (host.session.open or host.session.fold.progress.pending)
-        if finished and (host.session.has_staged() or host.session.fold.progress.status != "done"):
+        finished = not (host.session.draft.open_calls or host.session.fold.progress.pending)
+        if finished and (not host.session.draft.is_empty() or host.session.fold.progress.status != "done"):
             host.commit(status="done")

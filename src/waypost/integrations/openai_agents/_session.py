@@ -9,8 +9,9 @@ from agents import SessionSettings, TResponseInputItem
 
 from waypost._base.errors import UsageError
 from waypost._journal.fold import Fold
-from waypost._runs.aio import off_loop
-from waypost._runs.messages import append
+from waypost._journal.notes import private_data
+from waypost._runs.calls.async_drive import off_loop
+from waypost._runs.conversation.messages import append
 from waypost._runs.options import RunOptions, check_id
 from waypost.integrations._host import AnyStore, Host, check_setup, hosting, opened
 from waypost.integrations._pool import read_fold
@@ -22,7 +23,7 @@ FRAMEWORK = "openai-agents"
 def items_of(fold: Fold) -> dict[int, Any]:
     """By their place in the run's messages. Those that were popped or cleared stay only in the journal."""
     items = dict(enumerate(fold.messages))
-    for note in (note.detail for note in fold.notes if note.kind == FRAMEWORK):
+    for note in private_data(fold.notes, FRAMEWORK):
         for place in range(*note.get("removed", [0])):
             items.pop(place, None)
         place = note.get("place", -1)
@@ -33,12 +34,11 @@ def items_of(fold: Fold) -> dict[int, Any]:
 
 def host_for(session: WaypostSession) -> Host:
     """Take the session's run."""
-    return Host(session._store, session.session_id, FRAMEWORK, session._options)
+    return Host(session._store, session.session_id, FRAMEWORK, session._options)  # noqa: SLF001 - the class is public
 
 
 def _remove(host: Host, start: int, stop: int) -> None:
-    host.session.fold.progress.reply = ""
-    host.session.open = []
+    host.session.draft.close_reply()
     host.note(removed=[start, stop])
     host.commit()
 

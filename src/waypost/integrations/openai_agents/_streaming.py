@@ -9,7 +9,7 @@ from typing import Any
 
 from agents import Agent, Runner, RunResultStreaming, StreamEvent, TResponseInputItem
 
-from waypost._runs.aio import to_the_end
+from waypost._runs.calls.async_drive import to_the_end
 from waypost.integrations._calls import Effects
 from waypost.integrations.openai_agents._runner import answer
 from waypost.integrations.openai_agents._session import WaypostSession

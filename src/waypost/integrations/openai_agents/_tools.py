@@ -81,7 +81,7 @@ class Guard:
         async def on_invoke_handoff(context: RunContextWrapper[Any], arguments: str) -> Agent[Any]:
             return self.agent(await original.on_invoke_handoff(context, arguments))
 
-        reference = original._agent_ref
+        reference = original._agent_ref  # noqa: SLF001 - the SDK has no public way to a handoff's agent
         target = reference() if reference else None
         if isinstance(target, Agent):
             self.agent(target)  # so that a restart can find it by name

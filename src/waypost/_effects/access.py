@@ -1,0 +1,49 @@
+"""The door to the parts of `Tool` and `Call` that users' programs must not rely on."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from waypost._effects.tools import AnyTool, Call, TimeLimit
+
+if TYPE_CHECKING:
+    from waypost._effects.signatures import Signature
+
+
+def signature_of(tool: AnyTool) -> Signature:
+    """Made at first use: it imports pydantic, and the hints may name types defined after the tool."""
+    signature: Signature | None = tool._signature
+    if signature is None:
+        from waypost._effects import signatures
+
+        signature = signatures.Signature(tool.name, tool.function, tool._description, tool._schema)
+        for role in ("reconcile", "approve", "key"):
+            if callable(hook := getattr(tool, role)):
+                signature.check_hook(role, hook)
+        tool._signature = signature
+    return signature
+
+
+def is_unheld(tool: AnyTool) -> bool:
+    """Other branches are told of its calls, but are not held for them."""
+    return tool._unheld
+
+
+def make_unheld(tool: AnyTool) -> None:
+    tool._unheld = True
+
+
+def asks_user(tool: AnyTool) -> bool:
+    """Its call is a question, held until the user writes."""
+    return tool._asks
+
+
+def make_ask_user(tool: AnyTool) -> None:
+    tool._asks = True
+
+
+def new_call(session: Any, key: str, workspace: Path | None, deps: Any, id: str) -> tuple[Call, TimeLimit]:
+    call = Call(key, workspace, deps, id)
+    call._session = session
+    return call, call._limit

@@ -1,0 +1,1 @@
+"""The public classes: `Store`, `Run`, their async forms, and what they return."""

@@ -1,0 +1,138 @@
+"""What is listed of runs and of their checkpoints."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from datetime import UTC, datetime
+
+from msgspec import Struct
+
+from waypost._base.text import clip
+from waypost._dialects import calls_in, results_in, text_of
+from waypost._journal.markers import NOTICE
+from waypost._journal.reader import Journal, Span
+from waypost._journal.records import MODEL, ORIGINS, Owner, Progress, Record, Setup
+from waypost._runs.session.standing import budget_left
+from waypost._storage.catalog import ListedRun, Point
+
+
+class RunInfo(Struct, frozen=True):
+    """A line of `Store.runs`. `status` is running, interrupted, waiting, paused, failed or done."""
+
+    id: str
+    status: str
+    seq: int
+    turn: int
+    time: datetime
+    goal: str  # its first 200 characters
+    cost: float | None = None  # as `Checkpoint.cost`
+
+
+class Checkpoint(Struct, frozen=True, kw_only=True):
+    """What a checkpoint records about itself, and its place among the run's branches when it was read."""
+
+    seq: int
+    kind: str
+    time: datetime
+    turn: int
+    summary: str
+    label: str | None
+    source: str | None  # the checkpoint that a fork or rewind goes on from
+    parent: int | None  # the SEQ that it follows; None at the start, and if that checkpoint is another run's
+    current: bool  # false once a rewind has left its branch
+    forks: list[str]  # the living runs that start here
+    status: str
+    reason: str | None
+    resume_at: str  # model, calls, person or end
+    restorable: bool  # false once retention has dropped it
+    input_tokens: int
+    output_tokens: int
+    context_tokens: int
+    budget_left: dict[str, float]
+    trace_id: str
+    owner: str
+    clock: dict[str, int]
+    versions: dict[str, str]
+    cost: float | None = None  # US dollars spent so far; None unless every reply had a known price
+
+
+def moment(seconds: float) -> datetime:
+    return datetime.fromtimestamp(seconds, UTC)
+
+
+def run_infos(rows: Iterable[ListedRun]) -> list[RunInfo]:
+    return [RunInfo(row.id, row.status, row.seq, row.turn, moment(row.time), row.title, row.cost) for row in rows]
+
+
+def _summary(record: Record) -> str:
+    parts = [record.reason] if record.reason else []
+    added = [] if record.kind == "handover" else list(zip(record.messages, record.origins, strict=True))
+    shows_calls = False
+    for message, origin in added[-4:]:
+        parts += [f"→ {clip(text, 80)}" for _, text in results_in(message)]
+        if origin == MODEL and (calls := calls_in(message)):
+            shows_calls = True
+            parts.append(" ".join(f"{call.tool}()" for call in calls))
+        if text := text_of(message).removeprefix(NOTICE):
+            parts.append(f"{ORIGINS.get(origin, 'tool')}: {clip(text, 80)}")
+    if record.kind == "intent" and record.progress and not shows_calls:  # its reply is in an earlier checkpoint
+        parts += [f"{call.tool}()" for call in record.progress.pending if call.stage == "running"]
+    return clip(" · ".join(parts), 200)
+
+
+class Branches:
+    """Where a run's journal does not simply go on, and where others start from it."""
+
+    def __init__(self, journal: Journal, run: int) -> None:
+        catalog = journal.catalog
+        self.current = [span for span in journal.lineage(Point(run, catalog.head(run))) if span.run == run]
+        self.jumps = {seq: parent.seq if parent.run == run else 0 for seq, parent in catalog.parents(run).items()}
+        self.forks = catalog.forks_of(run)
+
+
+def checkpoints(journal: Journal, span: Span) -> Iterator[Checkpoint]:
+    """The checkpoints of one run, those of abandoned branches too, in the order of their SEQ."""
+    if span.first > span.last:
+        return
+    start = journal.fold(Point(span.run, span.first))
+    setup = start.setup
+    owner = start.owner or Owner("", 0, {})
+    trace = start.trace
+    dropped = journal.catalog.dropped(*span)
+    branches = Branches(journal, span.run)
+    for record in journal.records(span):
+        setup = record.setup or setup
+        owner = record.owner or owner
+        trace = record.trace or trace
+        progress = record.progress or start.progress
+        yield checkpoint_of(record, progress, setup, owner, trace, record.seq not in dropped, branches)
+
+
+def checkpoint_of(
+    record: Record, progress: Progress, setup: Setup, owner: Owner, trace: str, kept: bool, branches: Branches
+) -> Checkpoint:
+    return Checkpoint(
+        seq=record.seq,
+        kind=record.kind,
+        time=moment(record.time),
+        turn=progress.turn,
+        summary=_summary(record),
+        label=record.label or None,
+        source=record.source or None,
+        parent=branches.jumps.get(record.seq, record.seq - 1) or None,
+        current=any(span.first <= record.seq <= span.last for span in branches.current),
+        forks=branches.forks.get(record.seq, []),
+        status=progress.status,
+        reason=record.reason or None,
+        resume_at=progress.resume_at,
+        restorable=kept,
+        input_tokens=progress.input_tokens,
+        output_tokens=progress.output_tokens,
+        context_tokens=progress.context_tokens,
+        budget_left=budget_left(setup, progress, record.time),
+        trace_id=trace,
+        owner=owner.name,
+        clock=owner.clock,
+        versions=setup.versions,
+        cost=progress.known_cost,
+    )

@@ -1,0 +1,178 @@
+"""`Run`: a run while this process owns it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from types import TracebackType
+from typing import Any, Self
+
+from waypost._base.errors import OpenCall
+from waypost._effects.toolkit import Offered
+from waypost._effects.tools import AnyTool
+from waypost._journal.fold import Fold
+from waypost._journal.reader import check_label
+from waypost._runs import assumptions
+from waypost._runs.advance import advance, perform
+from waypost._runs.api.views import Position
+from waypost._runs.api.working import WorkingState
+from waypost._runs.branches.rewind import rewind
+from waypost._runs.calls.drive import drive
+from waypost._runs.conversation.messages import append, send
+from waypost._runs.conversation.requests import build_request
+from waypost._runs.handover import trigger
+from waypost._runs.holds import judge
+from waypost._runs.lifecycle import close_session, configure
+from waypost._runs.options import UNSET, Assumption, Content, Only, one_ruling
+from waypost._runs.session import stopping
+from waypost._runs.session.session import Session
+from waypost._runs.session.standing import open_calls
+from waypost._runs.session.state import replace_in_place
+
+
+class Owned(Position):
+    """The calls that `Run` and `AsyncRun` share, because they do not touch the disk."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self.id = session.run.id
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.id}@{self.seq}>"
+
+    @property
+    def _fold(self) -> Fold:
+        return self._session.fold
+
+    @property
+    def seq(self) -> int:
+        """The latest checkpoint."""
+        return self._session.seq
+
+    @property
+    def state(self) -> dict[Any, Any]:
+        """Your own plain data. Changes at any depth are saved with the next checkpoint, as differences."""
+        return self._session.draft.state
+
+    @state.setter
+    def state(self, value: dict[Any, Any]) -> None:
+        replace_in_place(self._session.draft.state, value)
+
+    @property
+    def open_calls(self) -> list[OpenCall]:
+        """The calls that have no outcome yet, those that wait for a person included."""
+        return open_calls(self._fold, live=bool(self._session.running))
+
+    @property
+    def working(self) -> WorkingState:
+        """Rules, plan, decisions, artifacts, questions, blocker and next step."""
+        return WorkingState(self._session)
+
+    def append(self, *messages: Any) -> None:
+        """Stage `messages`, as dicts or as an SDK's responses, for the next checkpoint."""
+        with self._session.lock:
+            append(self._session, messages)
+
+    def request(self, tools: Iterable[Offered] = ()) -> dict[str, Any]:
+        """The provider's keyword arguments for the context, with the system prompt and the schemas of `tools`.
+
+        What the provider would refuse is mended or left out, so send this rather than `messages`.
+        A dict among `tools` is one of the provider's own, such as its web search, and is passed on as it is.
+        """
+        with self._session.lock:
+            return build_request(self._session, tools)
+
+    def pause(self, reason: str = "it was asked to") -> None:
+        """Have `advance` save and raise `RunPaused`, with this `reason`, at its next safe point.
+
+        Any thread or signal handler may call this.
+        """
+        self._session.stop.reason = reason or "it was asked to"
+
+
+class Run(Owned):
+    """Made by `Store.run`. Use it as a context manager: leaving the block commits and lets the run go."""
+
+    def __enter__(self) -> Self:
+        stopping.watch(self._session.stop)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        if isinstance(error, SystemExit) and not error.code:
+            error = None
+        try:
+            self._session.uninterrupted(close_session, self._session, error)
+        finally:
+            stopping.unwatch(self._session.stop)
+
+    def close(self) -> None:
+        """Commit what is staged and let the run go, as leaving the block does."""
+        self.__exit__(None, None, None)
+
+    def advance(self, tools: Iterable[Offered] = ()) -> bool:
+        """Settle every open call with `tools`, and append the results. True while the model is to speak next.
+
+        Raises `RunWaiting` when a call needs a person, `RunPaused` at a budget or deadline, and `ModelRefused`
+        if the last reply was a refusal.
+        """
+        return drive(self._session, advance(self._session, tools))
+
+    def perform(self, name: str, tool: AnyTool, /, **arguments: Any) -> Any:
+        """Call `tool` with `arguments` from your own code, through the ledger, and return its result.
+
+        Asked again by the same `name`, as after a restart, it gives the recorded result.
+        """
+        return drive(self._session, perform(self._session, name, tool, arguments))
+
+    def assume(self, name: str, check: Callable[[], Any], *, max_age: float = 60, critical: bool = False) -> Any:
+        """Rely on `check()` keeping its value. The arguments are those of `Assumption`. Returns the recorded value."""
+        assumption = Assumption(name, check, max_age=max_age, critical=critical)
+        return drive(self._session, assumptions.assume(self._session, assumption))
+
+    def handover(self) -> int:
+        """Archive the context and start a fresh one from the journal alone, as soon as no call is open."""
+        return self._session.uninterrupted(trigger.on_demand, self._session)
+
+    def overflowed(self, error: BaseException) -> bool:
+        """True if `error` is a provider's refusal of the context, too long or otherwise, and the run has mended it.
+
+        It has then handed over, or left out the reasoning that was refused: ask again.
+        """
+        return self._session.uninterrupted(trigger.overflowed, self._session, error)
+
+    def send(self, text: Content, key: str | None = None) -> bool:
+        """Commit a user message, to be delivered once no call is open. False if `key` has been sent before.
+
+        For images and PDFs, `text` is a list of text and `Media`.
+        """
+        return self._session.uninterrupted(send, self._session, text, key)
+
+    def checkpoint(self, label: str | None = None) -> int:
+        """Commit what is staged, with the workspace. Returns the SEQ once it is on disk; `label` also names it."""
+        label = "" if label is None else check_label(label)
+        return self._session.uninterrupted(self._session.commit, "checkpoint", label=label)
+
+    def resolve(
+        self, call: str, *, done: Any = UNSET, retry: bool = False, failed: str | None = None, by: str | None = None
+    ) -> int:
+        """As `Store.resolve`, for a run that you hold."""
+        return self._session.uninterrupted(judge, self._session, call, *one_ruling(done, retry, failed), by)
+
+    def approve(self, call: str, *, by: str | None = None) -> int:
+        """As `Store.approve`, for a run that you hold."""
+        return self._session.uninterrupted(judge, self._session, call, "approve", None, by)
+
+    def deny(self, call: str, *, reason: str = "", by: str | None = None) -> int:
+        """As `Store.deny`, for a run that you hold."""
+        return self._session.uninterrupted(judge, self._session, call, "deny", reason, by)
+
+    def rewind(self, to: int | str, *, force: bool = False, only: Only = None) -> int:
+        """As `Store.rewind`, for a run that you hold."""
+        return self._session.uninterrupted(self._rewind, to, force, only)
+
+    def _rewind(self, to: int | str, force: bool, only: Only) -> int:
+        """The options of this opening hold on the new branch too."""
+        deadline = self._fold.setup.deadline
+        seq = rewind(self._session, to, force=force, only=only)
+        configure(self._session)
+        self._session.draft.change_setup(deadline=deadline)
+        return seq

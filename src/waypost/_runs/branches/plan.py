@@ -1,0 +1,110 @@
+"""What a rewind would do. Planning changes neither the run nor its folder, so a preview shows the very same plan."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from waypost._base.errors import UsageError
+from waypost._base.text import name_some
+from waypost._journal.fold import Fold
+from waypost._journal.reader import Journal
+from waypost._runs.folder.policy import FolderPolicy
+from waypost._runs.folder.rehome import detached
+from waypost._runs.options import Only
+from waypost._storage import Storage
+from waypost._storage.blobs import Batch
+from waypost._storage.catalog import Point, RunRow
+from waypost._workspace import trees
+
+
+class Target(NamedTuple):
+    """The checkpoint to go back to."""
+
+    point: Point
+    name: str
+    fold: Fold
+    tree: bytes | None
+
+
+class FolderNow(NamedTuple):
+    path: Path
+    tree: bytes
+
+
+class RewindPlan(Struct, frozen=True, kw_only=True):
+    target: Target
+    only: Only = None
+    present: bytes | None = None  # the folder's tree now
+    unsaved: list[str] = []  # paths whose changes no checkpoint holds
+    tree: bytes | None = None  # the run's files afterwards
+    restored: list[str] = []  # the paths that are to be put back
+    emptied: list[str] = []  # repositories that pointed out of the folder
+    notice: str = ""  # for the model, where the files and the conversation part
+
+
+def find_target(storage: Storage, batch: Batch, policy: FolderPolicy, point: Point) -> Target:
+    storage.catalog.restorable(point)
+    fold = Journal(storage.catalog).fold(point)
+    return Target(point, f"{storage.catalog.name(point.run)}@{point.seq}", fold, policy.tree_of(fold, storage, batch))
+
+
+def check_only(only: Only) -> None:
+    if only not in (None, "files", "conversation"):
+        raise UsageError(f"only is {only!r:.60}. Use 'files' or 'conversation'.")
+
+
+def plan_rewind(
+    journal: Journal, batch: Batch, run: RunRow, target: Target, saved: bytes | None, now: FolderNow | None, only: Only
+) -> RewindPlan:
+    """`saved` is the tree of the run's last checkpoint, and `now` its folder, if it has one."""
+    if only == "files" and not (now and target.tree):
+        raise UsageError(
+            f"Checkpoint {target.name} has no files. Rewind the conversation, or choose another checkpoint."
+        )
+    present = now.tree if now else None
+    unsaved = trees.changed_names(batch, saved, present)
+    if now is None:
+        tree = None if only == "conversation" else target.fold.progress.tree
+        return RewindPlan(target=target, only=only, unsaved=unsaved, tree=tree)
+    if target.tree is None or only == "conversation":
+        notice = _files_stay(batch, now.tree, target.tree)
+        return RewindPlan(target=target, only=only, present=present, unsaved=unsaved, tree=present, notice=notice)
+    wanted = target.tree
+    emptied: list[str] = []
+    if target.point.run != run.number or target.fold.folder is None:  # its files are from another folder
+        wanted, emptied = detached(journal, batch, wanted, target.point, now.path)
+    restored = trees.changed_names(batch, present, wanted)
+    return RewindPlan(
+        target=target,
+        only=only,
+        present=present,
+        unsaved=unsaved,
+        tree=wanted if restored else present,  # they may still differ in what they left out
+        restored=restored,
+        emptied=emptied,
+        notice=_conversation_stays(target, restored) if only == "files" else "",
+    )
+
+
+def _files_stay(batch: Batch, present: bytes, wanted: bytes | None) -> str:
+    later = trees.changed_names(batch, wanted, present)
+    if not later:
+        return ""
+    if wanted is None:
+        return f"This conversation was rewound to before it had files. These stay: {name_some(later, 40)}."
+    return (
+        "This conversation was rewound, but the files were not. "
+        f"These hold later work that you have not seen: {name_some(later, 40)}."
+    )
+
+
+def _conversation_stays(target: Target, restored: list[str]) -> str:
+    if not restored:
+        return ""
+    return (
+        f"The files were put back to turn {target.fold.progress.turn}, but this conversation was not. "
+        f"These no longer are as described above: {name_some(restored, 40)}."
+    )

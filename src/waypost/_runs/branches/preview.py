@@ -1,0 +1,84 @@
+"""A rewind's plan, as a person is shown it. This takes no lease, and leaves the store and the folder as they are."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from waypost._base.secrets import Secrets
+from waypost._effects.ledger import Known, learn
+from waypost._journal.fold import Fold
+from waypost._journal.reader import Journal
+from waypost._runs.access import AnyStore, journal_of, secrets_of, storage_of
+from waypost._runs.branches.plan import FolderNow, check_only, find_target, plan_rewind
+from waypost._runs.folder.places import made_folder, open_workspace
+from waypost._runs.folder.policy import folder_policy_for
+from waypost._runs.options import Only, check_id
+from waypost._storage.blobs import Batch
+from waypost._storage.catalog import Point, RunRow
+from waypost._upkeep.compare import Diff, compare
+from waypost._workspace import trees
+from waypost._workspace.workspace import checked_folder
+
+
+class RewindPreview(Struct, frozen=True, kw_only=True):
+    """What a rewind would change, from the run and its folder as they are now."""
+
+    diff: Diff
+    unsaved: list[str]  # paths whose changes no checkpoint holds
+    effects: list[dict[str, Any]]  # the outside effects since, which stay: tool, args, status and result
+
+
+def preview(store: AnyStore, id: str, to: int | str, only: Only) -> RewindPreview:
+    check_only(only)
+    storage = storage_of(store)
+    journal = journal_of(store)
+    run = storage.catalog.find(check_id(id))
+    head = journal.locate(run, None)
+    before = journal.fold(head)
+    batch = Batch(storage.blobs)
+    try:
+        target = find_target(storage, batch, folder_policy_for(before.setup), journal.locate(run, to))
+        saved = before.progress.restoring[1] if before.progress.restoring else before.progress.tree
+        now = _folder_now(store, run, before, saved, batch)
+        plan = plan_rewind(journal, batch, run, target, saved, now, only)
+        after = before if only == "files" else target.fold
+        names = (f"{id}@{head.seq}", target.name)
+        diff = compare(
+            batch, names, before.with_tree(plan.present), after.with_tree(plan.tree), files=True, patches=False
+        )
+    finally:
+        batch.discard()
+    effects = [] if only == "files" else _effects_left(journal, head, target.point)
+    return RewindPreview(diff=diff, unsaved=plan.unsaved, effects=effects)
+
+
+def _folder_now(store: AnyStore, run: RunRow, fold: Fold, saved: bytes | None, batch: Batch) -> FolderNow | None:
+    """The folder as a rewind would find it, once it had restored a missing, empty or half-restored one."""
+    storage = storage_of(store)
+    path = Path(fold.folder.path) if fold.folder else made_folder(storage, run)
+    if fold.folder and not fold.progress.restoring and os.path.isdir(path):
+        path = checked_folder(path, storage.folder)
+        secrets = Secrets(secrets_of(store) | storage.secrets)
+        with contextlib.closing(open_workspace(storage, run, fold, path, batch, secrets)) as workspace:
+            found = workspace.snapshot()
+        if trees.changed_names(batch, None, found):
+            return FolderNow(path, found)
+    return FolderNow(path, saved) if saved else None
+
+
+def _effects_left(journal: Journal, head: Point, target: Point) -> list[dict[str, Any]]:
+    kept = _effects(journal, target)
+    left = [e for key, e in _effects(journal, head).items() if key not in kept and e.first and e.status != "failed"]
+    return [{"tool": e.tool, "args": e.args, "status": e.status, "result": e.result} for e in left]
+
+
+def _effects(journal: Journal, point: Point) -> dict[str, Known]:
+    known: dict[str, Known] = {}
+    for span in journal.lineage(point):
+        learn(known, span.run, journal.records(span))
+    return known

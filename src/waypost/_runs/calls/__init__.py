@@ -1,0 +1,1 @@
+"""Taking calls to their outcomes, through the ledger."""

@@ -1,0 +1,99 @@
+"""Recording what came of a call: its result for the model, and its line in the ledger."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from waypost._base.errors import UsageError, WaypostError
+from waypost._dialects import ToolCall
+from waypost._dialects.media import Media, Part, why_unsendable
+from waypost._effects.results import LEAST_SHOWN, as_data, show
+from waypost._effects.tools import OUTSIDE
+from waypost._journal.kinds import CallStatus
+from waypost._journal.records import Effect, Pending
+from waypost._runs.handover.window import result_limit
+from waypost._runs.session import content
+from waypost._runs.session.driver import Driver, LoopPolicy
+from waypost._runs.session.events import tell
+from waypost._runs.session.session import Session
+
+Settled = tuple[CallStatus, Any]
+
+
+def conclude(
+    session: Session, call: ToolCall, pending: Pending | None, status: CallStatus, value: Any, *, reason: str = ""
+) -> Settled:
+    """Commit an outcome. A bad state or an unreadable folder is an error, but must not cost the outcome."""
+    draft = session.draft
+    if pending is None and not call.dialect and not draft.pending(call.id) and not draft.accounts_for_any():
+        return status, value  # code has been given a recorded result: there is nothing new
+    failure = None
+    try:
+        session.snapshot()
+    except WaypostError as error:
+        failure = error
+    value = stage_outcome(session, call, pending, status, value)
+    try:
+        session.commit("outcome", files=False, reason=reason)
+    except UsageError:
+        session.commit("outcome", files=False, state=False, reason=reason)
+        raise
+    if failure:
+        raise failure
+    return status, value
+
+
+def stage_outcome(session: Session, call: ToolCall, pending: Pending | None, status: CallStatus, value: Any) -> Any:
+    """Stage a call's result and, if `pending` has begun an outside effect, its ledger line. Returns the result."""
+    parts = content.result_parts(value, call.dialect) if call.dialect and status == "done" else None
+    if parts:
+        parts = _shown_parts(session, parts)
+        value = content.as_text(parts)
+    is_asked_for_again = not call.dialect or (pending is not None and bool(pending.business))
+    if is_asked_for_again:
+        value = session.secrets.hide(as_data(value))  # the first answer must be like every later one
+    if pending and ((pending.began and pending.effect in OUTSIDE) or pending.business):
+        line = Effect(pending.key, status, call.id, call.tool)
+        if is_asked_for_again:
+            line.result = value
+        else:
+            line.message = session.draft.next_message_index()
+        _add_line(session, pending, line)
+    if call.dialect:
+        add_result(session, call, parts or _shown(session, value), failed=status != "done")
+    session.memos[LoopPolicy].on_outcome(session.draft, call, status, value)
+    session.draft.drop_pending(call.id)
+    tell("outcome", session, (call, status, value))
+    return value
+
+
+def _add_line(session: Session, pending: Pending, line: Effect) -> None:
+    line.wrote = pending.before is not None and pending.before != session.fold.progress.tree
+    session.draft.add_effect(line, pending.business)
+    if pending.key in session.ledger.elsewhere:
+        session.draft.account_for(pending.key)
+
+
+def add_result(session: Session, call: ToolCall, shown: str | list[Part], *, failed: bool) -> None:
+    session.draft.add_result(call, shown, failed=failed)
+    if on_result := session.memos[Driver].on_result:
+        on_result(call, shown if isinstance(shown, str) else content.as_text(shown), failed)
+
+
+def _shown(session: Session, value: Any) -> str:
+    is_short = value is None or (type(value) is str and len(value) <= LEAST_SHOWN)  # spares looking up the window
+    return show(value, session.secrets, session.draft.keep, LEAST_SHOWN if is_short else result_limit(session))
+
+
+def _shown_parts(session: Session, parts: list[Part]) -> list[Part]:
+    shown: list[Part] = []
+    for part in parts:
+        part = content.without_secrets(session, part)
+        problem = why_unsendable(part) if isinstance(part, Media) else ""
+        if isinstance(part, Media) and problem:
+            shown.append(f"[{part.media_type} that {problem}, stored as output:{session.draft.keep(part.data).hex()}]")
+        elif not isinstance(part, str):
+            shown.append(part)
+        elif part.strip():
+            shown.append(_shown(session, part))
+    return shown

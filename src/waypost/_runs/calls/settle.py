@@ -1,0 +1,273 @@
+"""Taking one call to its outcome: ask `decide` what is next, and do it."""
+
+from __future__ import annotations
+
+import time
+from functools import partial
+from typing import Any
+
+from waypost._base import faults
+from waypost._base.errors import RunWaiting, ToolFailed, UsageError, describe
+from waypost._base.retry import backoff
+from waypost._dialects import ToolCall
+from waypost._effects.access import is_unheld, signature_of
+from waypost._effects.decide import Verb, decide, inherit
+from waypost._effects.invoke import Invocation, Outcome
+from waypost._effects.ledger import Known
+from waypost._effects.results import as_data
+from waypost._effects.tools import OUTSIDE, AnyTool
+from waypost._journal import markers
+from waypost._journal.kinds import EffectClass
+from waypost._journal.records import Effect, Pending
+from waypost._runs.calls.job import CallJob, Steps
+from waypost._runs.calls.outcomes import Settled, conclude
+from waypost._runs.calls.waiting import hold_run
+from waypost._runs.folder.interruptions import interrupt_now
+from waypost._runs.harness import harness
+from waypost._runs.session.driver import LoopPolicy
+from waypost._runs.session.marks import mark_for
+from waypost._runs.session.session import Session
+from waypost._storage.catalog import KinMoved
+
+ATTEMPTS = 3
+_FIRST_BACKOFF_SECONDS = 0.25
+
+
+class Reapprovals:
+    """A memo of the session: approved calls that went back to the model as outdated. A repeat keeps its approval."""
+
+    def __init__(self) -> None:
+        self.calls: list[tuple[int, str, Any]] = []  # the turn in which each may come, its tool and its arguments
+
+
+def settle(session: Session, job: CallJob) -> Steps[Settled]:
+    """Raises `RunWaiting` if the call needs a person."""
+    id = job.call.id
+    if id in session.running:
+        raise UsageError(f"This call to {job.call.tool} is already running. Advance a run from one place at a time.")
+    session.running.add(id)
+    try:
+        if job.tool and (job.tool.key or job.tool.approve) and not job.facts.problem:
+            yield from _ask_hooks(session, job, job.tool)
+        attempts = 0
+        settled = None
+        while settled is None:
+            _gather(session, job)
+            verb, reason = decide(job.facts)
+            if verb == "reconcile":
+                settled = yield from _reconcile(session, job)
+            elif verb != "run":
+                settled = _close_without_running(session, job, verb, reason)
+            elif _begin(session, job):
+                attempts += 1
+                settled = yield from _attempt(session, job, attempts)
+        return settled
+    finally:
+        session.running.discard(id)
+
+
+def _ask_hooks(session: Session, job: CallJob, tool: AnyTool) -> Steps[None]:
+    if tool.key:
+        outcome = yield from job.ask(session, tool.key)
+        if outcome.error:
+            why = describe(outcome.error, session.secrets.hide)
+            job.facts.problem = f"The tool's key function failed, so nothing was run: {why}"
+        elif outcome.value is not None:
+            job.business = mark_for("business", [tool.name, as_data(outcome.value)])
+    pending = session.draft.pending(job.call.id)
+    was_asked = pending is not None and (pending.approved or pending.hold == "needs_approval")
+    reapprovals = session.memos[Reapprovals].calls
+    this_call = (session.fold.progress.turn, tool.name, job.call.args)
+    if this_call in reapprovals:
+        reapprovals.remove(this_call)
+    elif callable(tool.approve) and not was_asked:
+        outcome = yield from job.ask(session, tool.approve)
+        job.facts.wants_approval = bool(outcome.error or outcome.value)  # when in doubt, ask
+    else:
+        job.facts.wants_approval = bool(tool.approve)
+
+
+def _gather(session: Session, job: CallJob) -> None:
+    """Bring the facts that the journal and the ledger hold up to date."""
+    pending = session.draft.pending(job.call.id)
+    if pending and pending.stage == "running":  # this process left it, by an exception that was then caught
+        interrupt_now(session, pending)
+        pending = session.draft.pending(job.call.id)
+    is_outside = (pending.effect if pending else _effect_class(job)) in OUTSIDE
+    recorded = None
+    if is_outside:
+        session.ledger.refresh(force=pending is not None)
+        if session.ledger.elsewhere:
+            recorded = session.ledger.of_call(job.call.id)
+            job.facts.unaccounted = _unaccounted(session, job)
+    if job.business and not (recorded and recorded.status == "done"):
+        anywhere = is_outside and session.fold.setup.hold_repeats
+        recorded = session.ledger.of_business(job.business, None if anywhere else session.head) or recorded
+    if recorded and job.tool:
+        is_elsewhere = recorded.key in session.ledger.elsewhere
+        pending = inherit(pending or _new_pending(session, job), recorded, elsewhere=is_elsewhere)
+        job.key = pending.key or job.key
+    job.facts.pending = pending
+    job.facts.recorded = recorded
+
+
+def _effect_class(job: CallJob) -> EffectClass:
+    return job.tool.effect if job.tool else "external"
+
+
+def _unaccounted(session: Session, job: CallJob) -> int:
+    """How many of this tool's effects on other branches the call might repeat."""
+    if job.tool is None or is_unheld(job.tool) or not job.call.dialect or not session.fold.setup.hold_repeats:
+        return 0
+    return len(session.ledger.unaccounted(job.tool.name, session.fold.accounted))
+
+
+def _own_args(session: Session, call: ToolCall) -> Any:
+    """None if the last reply has them."""
+    if call.dialect and not session.memos[LoopPolicy].records_arguments:
+        return None
+    return session.secrets.hide(as_data(call.args))
+
+
+def _new_pending(session: Session, job: CallJob) -> Pending:
+    call = job.call
+    return Pending(call.id, call.tool, effect=_effect_class(job), args=_own_args(session, call), business=job.business)
+
+
+def _begin(session: Session, job: CallJob) -> bool:
+    """Commit the intent. False if another branch got in first, so that the call must be judged again."""
+    tool = job.tool
+    assert tool
+    if tool.effect == "read":
+        return True
+    is_outside = tool.effect in OUTSIDE
+    if is_outside:
+        harness().before_outside_effect()
+    savepoint = session.draft.savepoint()
+    pending = _running(session, job, tool)
+    session.draft.set_pending(pending)
+    kin = None
+    if is_outside:
+        session.draft.add_effect(_intent_line(job, tool, pending), job.business)
+        if session.fold.setup.hold_repeats and not is_unheld(tool):
+            kin = session.ledger.kin
+    try:
+        session.commit("intent", files=False, kin=kin)
+    except BaseException as error:
+        session.draft.return_to(savepoint)
+        if not isinstance(error, KinMoved):
+            raise
+        session.ledger.refresh(force=True)
+        return False
+    return True
+
+
+def _running(session: Session, job: CallJob, tool: AnyTool) -> Pending:
+    earlier = job.facts.pending
+    return Pending(
+        job.call.id,
+        tool.name,
+        stage="running",
+        key=job.key,
+        effect=tool.effect,
+        before=session.snapshot(),
+        began=time.time(),
+        recovers=tool.effect != "external" or tool.reconcile is not None or tool.on_doubt == "tell",
+        approved=earlier is not None and earlier.approved,
+        cleared=earlier is not None and earlier.cleared,
+        args=_own_args(session, job.call),
+        business=job.business,
+    )
+
+
+def _intent_line(job: CallJob, tool: AnyTool, pending: Pending) -> Effect:
+    call = job.call
+    if job.facts.pending and job.facts.pending.began:
+        return Effect(job.key, "again", call.id, tool.name)
+    args = call.args if call.dialect else pending.args
+    return Effect(job.key, "begun", call.id, tool.name, args=args, unheld=is_unheld(tool))
+
+
+def _attempt(session: Session, job: CallJob, number: int) -> Steps[Settled | None]:
+    """Run the tool. None if what came of it is unknown, and recovery has to take over."""
+    (outcome,) = yield [job.invocation(session)]
+    if faults.armed:
+        faults.reach("tool.returned")
+    pending = session.draft.pending(job.call.id)
+    error = outcome.error
+    if error is None:
+        return conclude(session, job.call, pending, "done", outcome.value)
+    if isinstance(error, RunWaiting):  # from an effect that the tool itself performed
+        if pending and pending.stage == "running":
+            interrupt_now(session, pending)
+        raise error
+    why = describe(error, session.secrets.hide)
+    if isinstance(error, ToolFailed) or _effect_class(job) not in OUTSIDE:
+        if outcome.still_running:
+            why += " It may still be running."
+        return conclude(session, job.call, pending, "failed", why)
+    assert pending
+    _record_unknown_outcome(session, pending, outcome, f"it failed with {why:.500}", is_last=number >= ATTEMPTS)
+    job.facts.not_found = False
+    yield [Invocation(partial(time.sleep, backoff(number, first=_FIRST_BACKOFF_SECONDS)), {})]
+    session.pause_if_stopping()
+    return None
+
+
+def _record_unknown_outcome(session: Session, pending: Pending, outcome: Outcome, why: str, *, is_last: bool) -> None:
+    busy = ""
+    if outcome.still_running:
+        busy = "it is still running"
+    elif len(session.running) > 1:
+        busy = "another call is running"
+    else:
+        session.draft.drop_state_changes()
+    if is_last:
+        why += f" on attempt {ATTEMPTS}"
+    # `reconcile` cannot see an action that is yet to land, but a second one with the same key is safe.
+    is_unsure = is_last or (outcome.still_running and pending.effect == "external")
+    interrupt_now(session, pending, why=why, disturbed=busy, unsure=is_unsure)
+
+
+def _reconcile(session: Session, job: CallJob) -> Steps[Settled | None]:
+    assert job.tool and job.tool.reconcile
+    outcome = yield from job.ask(session, job.tool.reconcile)
+    faults.reach("reconcile.returned")
+    if outcome.error:
+        job.facts.reconcile_error = f"{describe(outcome.error, session.secrets.hide):.500}"
+    elif outcome.value is False and not signature_of(job.tool).returns_bool:  # more likely "no" than the result
+        job.facts.reconcile_error = "it returned False, where None means that the call did not happen"
+    elif outcome.value is None:
+        job.facts.not_found = True
+    else:
+        return conclude(session, job.call, job.facts.pending, "done", outcome.value, reason="found by reconcile")
+    return None
+
+
+def _close_without_running(session: Session, job: CallJob, verb: Verb, reason: str) -> Settled:
+    call = job.call
+    if verb == "refuse":
+        return conclude(session, call, None, "failed", reason)
+    if verb == "tell":
+        text = f"This call did not finish: {reason}. It was not run again, and may have taken effect in part or whole."
+        return conclude(session, call, job.facts.pending, "unknown", text)
+    if verb == "adopt":
+        assert job.facts.recorded
+        return _adopt(session, call, job.facts.recorded)
+    assert verb != "run" and verb != "reconcile"
+    is_new = session.draft.hold(job.facts.pending or _new_pending(session, job), verb, reason)
+    raise hold_run(session, f"{call.tool}: {reason}", is_new=is_new)
+
+
+def _adopt(session: Session, call: ToolCall, recorded: Known) -> Settled:
+    assert recorded.status != "begun"
+    if recorded.key in session.ledger.elsewhere:
+        session.draft.account_for(recorded.key)
+        if recorded.wrote:
+            session.draft.notify(
+                f"{call.tool} ran on another branch. Its result stands, but its file changes are not here."
+            )
+    result = recorded.result
+    if recorded.status != "done":
+        result = markers.without_failure_prefix(str(result))
+    return conclude(session, call, None, recorded.status, result, reason="took the recorded outcome")

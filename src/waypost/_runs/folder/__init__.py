@@ -1,0 +1,1 @@
+"""Keeping a run's folder and its journal in agreement."""

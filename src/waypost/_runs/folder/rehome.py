@@ -1,0 +1,40 @@
+"""A snapshot on its way into a folder that is not the one it was taken from."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from waypost._base.errors import warn
+from waypost._base.text import name_some
+from waypost._journal.reader import Journal
+from waypost._runs.folder.places import folder_of
+from waypost._runs.session.session import Session
+from waypost._storage.blobs import Batch
+from waypost._storage.catalog import Point
+
+
+def detached(journal: Journal, batch: Batch, tree: bytes, point: Point, folder: Path) -> tuple[bytes, list[str]]:
+    """The tree of `point`, changed so that git cannot reach out of `folder`; and the repositories that this emptied."""
+    from waypost._workspace.git import Detacher
+
+    def origin() -> bytes | None:
+        taken_from = folder_of(journal, point)
+        return os.fsencode(taken_from) if taken_from else None
+
+    detacher = Detacher(batch, tree, os.fsencode(folder), origin)
+    return detacher.tree, detacher.emptied
+
+
+def tell_of_emptied(session: Session, paths: list[str]) -> None:
+    if paths:
+        news = f"{name_some(paths)} pointed to a git repository outside this folder, so here it is a new, empty one."
+        session.draft.notify(news)
+        warn(f"{news} Use `git fetch` to copy the history.")
+
+
+def for_first_folder(session: Session, tree: bytes, folder: Path) -> bytes:
+    """The tree to give a fork or an imported run, which has had no folder of its own."""
+    tree, emptied = detached(session.journal, session.batch, tree, session.head, folder)
+    tell_of_emptied(session, emptied)
+    return tree

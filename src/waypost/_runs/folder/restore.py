@@ -1,0 +1,90 @@
+"""Putting files back. A restore is journalled before it starts, in a record that also saves the files as found."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from waypost._base.errors import WaypostError, warn
+from waypost._base.machine import folder_identity
+from waypost._base.text import name_some
+from waypost._runs.folder.places import open_workspace
+from waypost._runs.folder.policy import FolderPolicy
+from waypost._runs.session.session import Session
+from waypost._workspace import trees
+from waypost._workspace.restore import PARTIAL, check_blobs, restore
+
+
+class Donor:
+    """A memo of the session: a folder that a restore may take reflinks from."""
+
+    path: Path | None = None
+
+
+def put_back(session: Session, found: bytes, target: bytes, reason: str, *, was_empty: bool = False) -> bytes:
+    """Save the tree as found, in the record that journals the restore; then restore. Returns the folder's new tree."""
+    check_blobs(session.batch, found, target)
+    session.draft.set_tree(target if was_empty else found)
+    session.draft.set_restoring((found, target))
+    session.commit("found", files=False, reason=reason)
+    return complete_restore(session)
+
+
+def complete_restore(session: Session) -> bytes:
+    """Carry out the restore that the last checkpoint has journalled."""
+    workspace = session.workspace
+    ends = session.fold.progress.restoring
+    assert workspace and ends
+    present, target = ends
+    try:
+        if session.memos[FolderPolicy].end_writers(session):  # they may have written since the snapshot
+            present = workspace.snapshot()
+        restore(workspace.path, session.batch, present, target, session.memos[Donor].path)
+        session.draft.set_tree(workspace.snapshot(same_mappings=True))
+    except BaseException:
+        session.closed = True  # no checkpoint may take the half-restored folder for the run's files
+        raise
+    session.draft.set_restoring(None)
+    session.commit("restored", files=False)
+    return workspace.latest
+
+
+def finish_restore(session: Session, source: bytes, found: bytes, target: bytes, *, overrule: bool) -> bytes:
+    """Finish one that was killed. Unless `overrule` is set, refuse if a person has edited the folder since."""
+    target = trees.sparing(session.batch, source, target)  # the restore may have removed the ignore file already
+    theirs = _edits_during_restore(session, source, found, target)
+    if theirs and not overrule:
+        session.batch.discard()
+        raise WaypostError(f"Someone has changed {name_some(theirs)} since.")
+    tree = put_back(session, found, target, "a restore was half done")
+    if theirs:
+        warn(f"Completed a restore over {name_some(theirs)}. They are saved in {session.run.id}@{session.seq - 1}.")
+    return tree
+
+
+def _edits_during_restore(session: Session, source: bytes, found: bytes, target: bytes) -> list[str]:
+    """What matches neither end of the restore, but for a half-written file, is a person's."""
+    unlike_source = {change.path for change in trees.changes(session.batch, source, found) if change.new}
+    unlike_target = {change.path for change in trees.changes(session.batch, target, found) if change.new}
+    edits = []
+    for path in sorted(unlike_source & unlike_target):
+        entry = trees.find(session.batch, found, path)
+        if entry and entry.kind != trees.FOLDER and entry.name != PARTIAL:
+            edits.append(os.fsdecode(path))
+    return edits
+
+
+def finish_untouched_restore(session: Session) -> None:
+    """For a command that was not asked to change this folder, so it overwrites nobody's work."""
+    was = session.fold.folder
+    ends = session.fold.progress.restoring
+    if not (was and ends):
+        return
+    path = Path(was.path)
+    if not path.is_dir() or folder_identity(was.path) != (was.inode, was.generation):
+        raise WaypostError(f"The folder {path} has been removed or replaced since.")
+    session.memos[FolderPolicy].prepare(session)
+    session.storage.leases.claim_folder(session.lease, path)
+    session.workspace = open_workspace(session.storage, session.run, session.fold, path, session.batch, session.secrets)
+    source, target = ends
+    finish_restore(session, source, session.workspace.snapshot(), target, overrule=False)

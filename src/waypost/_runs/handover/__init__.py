@@ -1,0 +1,1 @@
+"""The working state, and handing a full context over to a fresh one."""

@@ -1,0 +1,76 @@
+"""How full a run's context is, and how full it may be."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from waypost._base.errors import WaypostError
+from waypost._context.sizes import estimate, window_of
+from waypost._dialects import results_in
+from waypost._effects.results import LEAST_SHOWN
+from waypost._journal.notes import LearnedWindow, Rule
+from waypost._runs.session.driver import Driver
+from waypost._runs.session.session import Session
+
+DUE = 0.7  # of the window: ask for a summary
+FULL = 0.9  # there is no room left even for that
+_SMALLEST_WINDOW = 4096  # below DUE of this, no model's window needs looking up
+
+
+def context_tokens(session: Session) -> int:
+    """The provider's last count, plus an estimate for what has been added since."""
+    fold = session.fold
+    counted = fold.progress.context_tokens or estimate([fold.setup.whole_system(), _schemas(session)])
+    session.draft.set_context_size(counted + estimate(fold.messages[fold.progress.measured :]))
+    return fold.progress.context_tokens
+
+
+def _schemas(session: Session) -> Any:
+    return session.toolkit.schemas if session.toolkit else None
+
+
+def _window_source(session: Session) -> list[Any]:
+    return [session.fold.setup.versions.get("model"), session.options.get("context_window")]
+
+
+def window(session: Session, tokens: int = _SMALLEST_WINDOW) -> int | None:
+    """What a provider's refusal taught, else what the user gave, else the model's own."""
+    learned = session.draft.facts.find(LearnedWindow)
+    if learned and learned.source == _window_source(session):
+        return learned.tokens
+    given = session.options.get("context_window")
+    model = session.memos[Driver].model
+    if given or not model:
+        return given
+    return window_of(model) if tokens >= DUE * _SMALLEST_WINDOW else None
+
+
+def learn_window(session: Session, tokens: int) -> None:
+    session.draft.note(LearnedWindow(tokens=tokens, source=_window_source(session)))
+
+
+def result_limit(session: Session) -> int:
+    """Characters for the next result. From the journal alone, so that a restart shows the model the same.
+
+    The results of one reply share a quarter of the window, or a wide batch would overflow every fresh context.
+    """
+    most = session.memos[Driver].shown_characters
+    limit = window(session)
+    if limit is None:
+        return most
+    fold = session.fold
+    used = sum(len(text) for message in fold.messages[fold.progress.reply_at :] for _, text in results_in(message))
+    share = min(limit * 6 // 10, (limit - used) // max(1, len(session.draft.open_calls)))
+    return min(most, max(LEAST_SHOWN, share))
+
+
+def check_goal_fits(session: Session, limit: int | None) -> None:
+    """No handover helps if what every context opens with is too long already."""
+    setup = session.fold.setup
+    rules = [rule.text for rule in session.draft.facts.every(Rule)]
+    needed = estimate([setup.goal, setup.whole_system(), rules, _schemas(session)])
+    if limit and needed >= FULL * limit:
+        raise WaypostError(
+            f"The goal, rules, system prompt and tools of run {session.run.id} take about {needed} tokens, and the "
+            f"context window is {limit}. Use a model with a larger window, or move the bulk into a file."
+        )

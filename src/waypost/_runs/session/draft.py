@@ -1,0 +1,507 @@
+"""`Draft`: the next checkpoint, in the making. It is the only writer of staged state, and it redacts secrets."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+from msgspec.structs import replace
+
+from waypost._base.secrets import Secrets
+from waypost._base.text import sendable
+from waypost._base.values import Edit, differences, freeze, patch, same
+from waypost._context.facts import Facts
+from waypost._dialects import DIALECTS, Json, Reply, ToolCall, user_message
+from waypost._dialects.media import Media, Part
+from waypost._journal import extensions, markers
+from waypost._journal.extensions import Extension
+from waypost._journal.fold import Fold, branched
+from waypost._journal.kinds import Ending, Hold, Kind, ResumeAt, Setback, Status
+from waypost._journal.media import set_media_aside
+from waypost._journal.notes import SetAside, Typed
+from waypost._journal.records import (
+    MODEL,
+    RESULT,
+    TOOL,
+    USER,
+    WAYPOST,
+    Attachment,
+    Effect,
+    Folder,
+    Keyframe,
+    Note,
+    Owner,
+    Pending,
+    Progress,
+    Record,
+    Setup,
+    StoredPart,
+)
+from waypost._runs.session.memos import Memos
+from waypost._runs.session.spending import Spending
+from waypost._runs.session.state import edits_of, replace_in_place
+from waypost._storage.blobs import Batch
+from waypost._storage.database import FORMAT
+
+T = TypeVar("T")
+_WORK = frozenset({"create", "intent", "outcome", "step", "checkpoint", "hold"})
+_ENDINGS: dict[str, Ending] = {"cut": "cut", "paused": "pause"}
+
+
+class OpenRequest(NamedTuple):
+    """What a request was made under. It becomes the run's `Progress` once a reply shows that it was sent."""
+
+    prefix: bytes
+    reasoning_from: int
+
+
+class Savepoint(NamedTuple):
+    """Enough of a draft to take back an intent whose commit was refused."""
+
+    pending: tuple[Pending, ...]
+    effects: int
+    marks: int
+
+
+class Draft:
+    """Each change goes into the next record, and at once into `fold`, which anyone may read and no one else change.
+
+    `fold.state` is the exception: it stays as last committed, and `state` is the user's copy to change.
+    A draft lasts as long as its branch: a rewind, or a return to the last checkpoint, makes a new one.
+    """
+
+    def __init__(self, fold: Fold, state: dict[Any, Any], batch: Batch, secrets: Secrets, spending: Spending) -> None:
+        self.fold = fold
+        self.state = state
+        self.secrets = secrets
+        self.facts = Facts(fold.notes, fold.carried.get("omitted"))
+        self.open_calls = fold.open_calls()  # of the last reply
+        self.open_request: OpenRequest | None = None  # while one is out, a user's message waits for its reply
+        self.marks: list[str] = []
+        self.kept_media: list[bytes] = []
+        self.idle_since = fold.progress.worked or time.time()
+        self.memos = Memos()
+        self._batch = batch
+        self._spending = spending
+        self._record = Record(0, "", 0.0)
+        self._boundary: list[Edit] | None = None
+        replace_in_place(state, freeze(fold.state, "state"))
+
+    # What is staged.
+
+    def has_news(self) -> bool:
+        """Whether there are messages or notes to commit. Unlike `is_empty`, this does not compare `state`."""
+        record = self._record
+        return bool(record.messages or record.notes or record.effects or record.told)
+
+    def is_empty(self) -> bool:
+        """Whether there is no work to commit. A change of setup or folder alone waits for the next checkpoint."""
+        return not (self.has_news() or self.edits())
+
+    def changes_setup(self) -> bool:
+        """Whether this owner has changed the run's options, folder or working state."""
+        return bool(self._record.setup or self._record.folder or self._record.notes)
+
+    def accounts_for_any(self) -> bool:
+        return bool(self._record.accounted)
+
+    def has_note(self, kind: type[Typed]) -> bool:
+        return any(note.kind == kind.KIND for note in self._record.notes)
+
+    def as_record(self) -> Record:
+        """For reading, after the committed ones."""
+        return replace(self._record, progress=self.fold.progress)
+
+    def edits(self) -> list[Edit]:
+        return edits_of(self.fold.state, self.state, self.secrets)
+
+    def drop_state_changes(self) -> None:
+        """Take `state` back to the last checkpoint, in place, so that the program's references into it hold."""
+        patch(self.state, differences(self.state, self.fold.state, "state"))
+
+    def mark_boundary(self) -> None:
+        """What is staged is a whole step: a stop that comes before anything else changes may commit it."""
+        self._boundary = self.edits()
+
+    def leave_boundary(self) -> None:
+        self._boundary = None
+
+    def is_at_boundary(self) -> bool:
+        return self._boundary is not None and same(self._boundary, self.edits())
+
+    # Messages.
+
+    def add_message(self, message: Json, origin: str) -> None:
+        """Anyone's but the model's. Call `find_open_calls` afterwards if it may answer one."""
+        message = self.secrets.hide(message)
+        self.fold.add([message], origin)
+        record = self._record
+        if type(message.get("output") or message.get("content")) is list:
+            message, media = set_media_aside(message, len(record.messages), self.keep_media)
+            record.media += tuple(media)
+        record.messages.append(message)
+        record.origins += origin
+
+    def add_reply(self, reply: Reply, *, name: str | None = None, continues: bool = False, signed: bool = True) -> None:
+        """Add the model's messages as a turn, and count what they cost.
+
+        Args:
+            name: Its calls get the ids `name.1`, `name.2` and so on; by default the name is random.
+                With an empty name the reply is history, and its calls are never open.
+            continues: The messages belong to the last reply, and make no new turn.
+            signed: They go back to the provider, so nothing may be redacted: that would break their signatures.
+        """
+        fold = self.fold
+        progress = fold.progress
+        if reply.input_tokens or reply.output_tokens:
+            self.count_spending(reply)
+        if not continues:
+            progress.turn += 1
+            if name != "":
+                self._start_reply(reply, name or os.urandom(4).hex())
+        messages = reply.messages if signed else self.secrets.hide(reply.messages)
+        origins = MODEL * len(messages)
+        fold.add(messages, origins)
+        self._record.messages += messages
+        self._record.origins += origins
+        if reply.prompt_tokens and name != "":
+            self.set_context_size(reply.prompt_tokens + reply.output_tokens)
+        self.open_calls = fold.open_calls()
+
+    def _start_reply(self, reply: Reply, name: str) -> None:
+        progress = self.fold.progress
+        progress.reply = name
+        progress.reply_at = len(self.fold.messages)
+        progress.ending = _ENDINGS.get(reply.stop, "")
+        progress.answer = None
+        progress.container = reply.container
+        progress.prompt_tokens = reply.prompt_tokens
+        if self.open_request:
+            progress.prefix, progress.reasoning_from = self.open_request
+            self.open_request = None
+
+    def extend_last_reply(self, blocks: list[Json]) -> bool:
+        """Add blocks to the model's last message. False if that is no longer staged."""
+        if not self._record.origins.endswith(MODEL):
+            return False
+        self._record.messages[-1]["content"] += self.secrets.hide(blocks)
+        return True
+
+    def count_spending(self, reply: Reply) -> None:
+        self._spending.count(self.fold.progress, reply)
+
+    def correct_spending(self, counted: Reply, now: Reply) -> None:
+        """For a reply whose usage has grown since it was counted."""
+        self._spending.correct(self.fold.progress, counted, now)
+
+    def count_unpriced(self, model: str = "") -> None:
+        """With no `model`, for a reply that came without its usage."""
+        self._spending.count_unpriced(self.fold.progress, model)
+
+    def price_replies(self) -> None:
+        self._spending.price(self.fold.progress)
+
+    def add_result(self, call: ToolCall, content: str | list[Part], *, failed: bool) -> None:
+        is_simply_last = len(self.fold.origins) == self.fold.progress.reply_at + 1
+        message = DIALECTS[call.dialect].result_message(call, content, failed=failed)
+        self.add_message(message, TOOL if is_simply_last else RESULT)
+        self.open_calls.remove(call)
+
+    def find_open_calls(self) -> None:
+        self.open_calls = self.fold.open_calls()
+
+    def reopen(self, call: ToolCall) -> None:
+        """Let a call of an earlier reply be given its result."""
+        if call not in self.open_calls:
+            self.open_calls.append(call)
+
+    def close_reply(self) -> None:
+        """The last reply's calls become history, and will never run."""
+        self.fold.progress.reply = ""
+        self.open_calls = []
+
+    def expect_reply(self, request: OpenRequest | None) -> None:
+        self.open_request = request
+
+    def drop_reasoning(self) -> None:
+        """None of the reasoning so far is to be sent again."""
+        self.fold.progress.reasoning_from = len(self.fold.messages)
+        self.open_request = None
+
+    def add_setback(self, kind: Setback, why: str, set_aside: list[Json] | None = None) -> None:
+        self.set_setback(kind, self.fold.progress.setbacks + 1)
+        self.note(SetAside(why, kind, set_aside or []))
+
+    def set_setback(self, kind: Setback = "", count: int = 0) -> None:
+        self.fold.progress.setback = kind
+        self.fold.progress.setbacks = count
+
+    # The inbox, whose messages wait until no call is open.
+
+    def notify(self, text: str) -> None:
+        """Tell the model something, before it next speaks."""
+        self.fold.progress.inbox += ((WAYPOST, sendable(self.secrets.hide(markers.NOTICE + text))),)
+
+    def queue_user_message(self, text: str, parts: list[Part] | None = None) -> None:
+        """`parts` are given if it has images or PDFs, and then `text` is how it reads without them."""
+        progress = self.fold.progress
+        text = sendable(self.secrets.hide(text))
+        progress.inbox += ((USER, text),)
+        if parts:
+            progress.inbox_parts += ((text, [self._stored(part) for part in parts]),)
+
+    def _stored(self, part: Part) -> StoredPart:
+        if isinstance(part, Media):
+            return Attachment(self.keep_media(part.data), part.media_type, part.name)
+        hidden: StoredPart = self.secrets.hide(part)
+        return hidden
+
+    def deliver(self) -> None:
+        progress = self.fold.progress
+        for origin, text in progress.inbox:
+            self.add_message(self._inbox_message(text), origin)
+        progress.inbox = ()
+        progress.inbox_parts = ()
+
+    def _inbox_message(self, text: str) -> Json:
+        stored = dict(self.fold.progress.inbox_parts).get(text)
+        if stored is None:
+            return user_message(text)
+        return DIALECTS[str(self.fold.setup.dialect)].user_message(list(self._loaded(stored)))
+
+    def _loaded(self, parts: list[StoredPart]) -> Iterator[Part]:
+        for part in parts:
+            if isinstance(part, Attachment):
+                yield Media(self._batch.read(part.ref), part.media_type, part.name)
+            else:
+                yield part
+
+    def drop_notices(self) -> None:
+        """For a run whose model would never read them."""
+        progress = self.fold.progress
+        progress.inbox = tuple(entry for entry in progress.inbox if entry[0] == USER)
+
+    # Notes, setup and blobs.
+
+    def note(self, given: Typed | Note) -> None:
+        note = self.redacted(given)
+        self._record.notes.append(note)
+        self.fold.notes.append(note)
+        self.facts.add([note])
+
+    def redacted(self, given: Typed | Note) -> Note:
+        note = given.stored() if isinstance(given, Typed) else given
+        return Note(note.kind, *self.secrets.hide([note.text, note.detail]))
+
+    def change_setup(self, **changes: Any) -> None:
+        setup = replace(self.fold.setup, **self.secrets.hide(changes))
+        if setup != self.fold.setup:
+            self.fold.setup = setup
+            self._record.setup = setup
+
+    def set_version(self, name: str, version: str) -> None:
+        if self.fold.setup.versions.get(name) != version:
+            self.change_setup(versions=self.fold.setup.versions | {name: version})
+
+    def extend(self, extension: Extension[T], value: T) -> None:
+        self.change_setup(options=extensions.with_entries(self.fold.setup, extension.entry(value)))
+
+    def set_trace(self, trace: str) -> None:
+        self.fold.trace = trace
+        self._record.trace = trace
+
+    def set_owner(self, owner: Owner) -> None:
+        self._record.owner = owner
+
+    def add_mark(self, mark: str) -> None:
+        """The next checkpoint can be found by this name."""
+        self.marks.append(mark)
+
+    def keep(self, data: bytes) -> bytes:
+        """Store a blob with the next checkpoint. It may be in any format, so its maker must have redacted it."""
+        ref = self._batch.put(data, reuse=False)
+        self.keep_refs([ref])
+        return ref
+
+    def keep_refs(self, refs: Iterable[bytes]) -> None:
+        """Have the next checkpoint keep these blobs from `gc`."""
+        self._record.blobs += tuple(refs)
+
+    def keep_media(self, data: bytes) -> bytes:
+        """Store an image or a PDF with the next checkpoint, unless the store has it."""
+        ref = self._batch.put(data)
+        self.keep_refs([ref])
+        self.kept_media.append(data)
+        self.set_version("format", str(FORMAT))
+        return ref
+
+    # Calls and the ledger.
+
+    def pending(self, id: str) -> Pending | None:
+        for pending in self.fold.progress.pending:
+            if pending.id == id:
+                return pending
+        return None
+
+    def set_pending(self, new: Pending) -> None:
+        if new.reason or new.args is not None:
+            new = replace(new, reason=self.secrets.hide(new.reason), args=self.secrets.hide(new.args))
+        progress = self.fold.progress
+        if self.pending(new.id):
+            progress.pending = tuple(new if pending.id == new.id else pending for pending in progress.pending)
+        else:
+            progress.pending += (new,)
+
+    def drop_pending(self, id: str) -> None:
+        progress = self.fold.progress
+        progress.pending = tuple([pending for pending in progress.pending if pending.id != id])
+
+    def hold(self, pending: Pending, why: Hold, reason: str) -> bool:
+        """Make a call wait for a person. False if it was waiting for just that already."""
+        before = self.pending(pending.id)
+        self.set_pending(replace(pending, hold=why, reason=reason))
+        return self.pending(pending.id) != before
+
+    def add_effect(self, line: Effect, business: str = "") -> None:
+        """A line of the ledger. One with a business key can be found by it."""
+        line.result = self.secrets.hide(line.result)
+        self._record.effects.append(line)
+        if business:
+            self.marks.append(business)
+
+    def next_message_index(self) -> int:
+        """For a ledger line whose result is about to be added."""
+        return len(self._record.messages)
+
+    def savepoint(self) -> Savepoint:
+        return Savepoint(self.fold.progress.pending, len(self._record.effects), len(self.marks))
+
+    def return_to(self, savepoint: Savepoint) -> None:
+        self.fold.progress.pending = savepoint.pending
+        del self._record.effects[savepoint.effects :]
+        del self.marks[savepoint.marks :]
+
+    def account_for(self, key: str) -> None:
+        """Count another branch's effect as this one's own."""
+        self._record.accounted += (key,)
+        self.fold.accounted.add(key)
+
+    def mark_told(self, marks: Iterable[str]) -> None:
+        self._record.told += tuple(marks)
+        self.fold.told.update(self._record.told)
+
+    # Files.
+
+    def set_folder(self, folder: Folder | None) -> None:
+        self.fold.folder = folder
+        self._record.folder = folder
+
+    def set_tree(self, tree: bytes | None) -> None:
+        self.fold.progress.tree = tree
+
+    def set_restoring(self, ends: tuple[bytes, bytes] | None) -> None:
+        """The trees that the folder is between, from and to."""
+        self.fold.progress.restoring = ends
+
+    def replace_tree(self, lost: bytes, tree: bytes) -> None:
+        """Wherever the draft names `lost`."""
+        progress = self.fold.progress
+        if progress.tree == lost:
+            progress.tree = tree
+        progress.pending = tuple(replace(p, before=tree) if p.before == lost else p for p in progress.pending)
+        if progress.restoring and progress.restoring[0] == lost:
+            progress.restoring = (tree, progress.restoring[1])
+
+    def set_background(self, commands: Iterable[str]) -> None:
+        self.fold.progress.background = tuple(self.secrets.hide(list(commands)))
+
+    def branch_files(self, tree: bytes | None) -> None:
+        """Go on from here with other files, which open calls may not have seen."""
+        self.fold.progress = branched(replace(self.fold.progress, tree=tree))
+
+    # Contexts and branches.
+
+    def set_context_size(self, tokens: int) -> None:
+        """For all the messages so far."""
+        self.fold.progress.context_tokens = tokens
+        self.fold.progress.measured = len(self.fold.messages)
+
+    def ask_for_summary(self) -> None:
+        progress = self.fold.progress
+        progress.asks += 1
+        progress.asked_turn = progress.turn
+        self.add_message(user_message(markers.SUMMARY_REQUEST), WAYPOST)
+
+    def set_asks(self, asks: int) -> None:
+        self.fold.progress.asks = asks
+
+    def start_context(
+        self, opening: list[tuple[Json, str]], notes: list[Note], carried: dict[str, Any], dialect: str | None
+    ) -> None:
+        """Make the next record a keyframe, which begins a fresh context with these messages and their origins."""
+        fold = self.fold
+        old = fold.progress
+        record = self._record
+        record.keyframe = Keyframe(freeze(fold.state, "state"), sorted(fold.told), sorted(fold.accounted), carried)
+        record.setup = replace(fold.setup, dialect=dialect)
+        record.folder = fold.folder
+        record.trace = fold.trace
+        record.notes = notes
+        record.messages = [message for message, _ in opening]
+        record.origins = "".join(origin for _, origin in opening)
+        record.progress = old.for_next_context(len(opening), None if old.ending == "cut" else fold.answer())
+        fold.apply([record])
+        self.facts = Facts(notes, carried["omitted"])
+        self.open_request = None
+
+    def restart_from(self, source: str, progress: Progress, setup: Setup, folder: Folder | None, trace: str) -> None:
+        """On a new draft of an earlier checkpoint, named `source`: make the next record go on from there."""
+        self.fold.progress = progress
+        self.fold.setup = setup
+        self._record.setup = setup
+        self._record.source = source
+        self.set_folder(folder)
+        self.set_trace(trace)
+
+    # For `Session.commit`.
+
+    def seal(self, seq: int, kind: Kind, status: Status | None, reason: str, label: str, edits: list[Edit]) -> Record:
+        """The record as it is to be stored. It stays staged until `committed`."""
+        record = self._record
+        progress = self.fold.progress
+        usual_status, progress.resume_at = self._standing()
+        progress.status = status or usual_status
+        record.seq = seq
+        record.kind = kind
+        record.time = time.time()
+        record.progress = progress
+        record.edits = edits
+        record.label = self.secrets.hide(label) if label else ""
+        record.reason = self.secrets.hide(reason) if reason else ""
+        if kind in _WORK:
+            progress.worked = record.time
+        return record
+
+    def _standing(self) -> tuple[Status, ResumeAt]:
+        pendings = self.fold.progress.pending
+        for pending in pendings:
+            if pending.hold:
+                return "waiting", "person"
+        if pendings or self.open_calls:
+            return "active", "calls"
+        if self.fold.model_is_next() or not self.fold.origins:
+            return "active", "model"
+        return "done", "end"
+
+    def committed(self, owner: Owner) -> None:
+        record = self._record
+        if record.edits:
+            patch(self.fold.state, record.edits)
+        self.fold.last = record
+        self.fold.owner = owner
+        self._record = Record(0, "", 0.0)
+        self._boundary = None
+        self.marks = []
+        self.kept_media = []

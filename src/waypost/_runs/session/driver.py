@@ -1,0 +1,61 @@
+"""What the loop that drives a run has said about itself."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from waypost._dialects import ToolCall
+from waypost._effects.results import SHOWN_CHARACTERS
+from waypost._journal.extensions import plugged_in
+from waypost._journal.kinds import CallStatus
+from waypost._journal.records import Setup
+from waypost._runs.session.draft import Draft
+from waypost._runs.session.session import Session
+from waypost._runs.session.spending import Spending
+
+if TYPE_CHECKING:
+    import asyncio
+
+
+class Driver:
+    """A memo of the session."""
+
+    def __init__(self) -> None:
+        self.model = ""  # an Agent's `PROVIDER:NAME`, whose window is looked up if none is given
+        self.event_loop: asyncio.AbstractEventLoop | None = None  # where async tools run, if not on the shared one
+        self.shown_characters = SHOWN_CHARACTERS  # of one result
+        self.on_result: Callable[[ToolCall, str, bool], None] | None = None  # hears its text, and whether it failed
+
+
+def drive_with(session: Session, model: str, base_url: str | None = None) -> None:
+    session.memos[Driver].model = model
+    spending = session.memos[Spending]
+    spending.asked_model = model.partition(":")[2]
+    spending.base_url = base_url
+
+
+def hands_over(session: Session) -> bool:
+    """Whether the run hands over by itself when its context is full."""
+    options = session.options
+    return bool(session.memos[Driver].model or options.get("context_window") or options.get("handover_turns"))
+
+
+class LoopPolicy:
+    """What depends on whose loop it is. This one is for a loop that calls `advance`; an extension may bring another."""
+
+    records_arguments = False  # of each call, which otherwise are read from the last reply
+
+    def __init__(self, setup: Setup | None = None) -> None:
+        pass
+
+    def on_outcome(self, draft: Draft, call: ToolCall, status: CallStatus, value: Any) -> None:
+        """Stage anything more that the loop needs with a call's outcome."""
+
+    def check_may(self, id: str, action: str) -> None:
+        """Raises `UsageError` if waypost must not carry the run on, or hand it over, behind that loop's back."""
+
+
+def loop_policy_for(setup: Setup) -> LoopPolicy:
+    kinds: list[type[LoopPolicy]] = plugged_in("loop_policy", setup) or [LoopPolicy]
+    return kinds[0](setup)

@@ -1,0 +1,268 @@
+"""`Session`: one owner's hold on a run, and the commit that makes its draft a checkpoint."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from itertools import chain, islice
+from typing import Any, NamedTuple, NoReturn, TypeVar
+
+from blake3 import blake3
+
+from waypost._base import faults
+from waypost._base.codec import encode
+from waypost._base.errors import RunPaused, StoreDamaged, UsageError
+from waypost._base.machine import user_name
+from waypost._base.secrets import Secrets
+from waypost._base.text import sendable
+from waypost._effects.ledger import Ledger
+from waypost._effects.toolkit import Toolkit
+from waypost._journal.fold import Fold
+from waypost._journal.frames import FrameWriter
+from waypost._journal.kinds import Kind, Status
+from waypost._journal.notes import ChangedFiles
+from waypost._journal.reader import Journal
+from waypost._journal.records import Owner, Record
+from waypost._runs.options import RunOptions
+from waypost._runs.session.draft import Draft
+from waypost._runs.session.events import tell, watchers
+from waypost._runs.session.memos import Memos
+from waypost._runs.session.spending import Spending
+from waypost._runs.session.stopping import Stop
+from waypost._storage import Storage
+from waypost._storage.blobs import Batch, Swept
+from waypost._storage.catalog import RESTORING, Extras, Point, RunRow
+from waypost._storage.database import FIRST_FORMAT, FORMAT
+from waypost._storage.leases import Lease
+from waypost._workspace.trees import FOLDER, changes
+from waypost._workspace.workspace import Workspace
+
+T = TypeVar("T")
+_MOST_NOTED_PATHS = 100
+
+
+class Saved(NamedTuple):
+    """The last checkpoint, or where this owner came in."""
+
+    time: float
+    turn: int
+    tree: bytes | None
+
+
+def process_tag(storage: Storage, run: RunRow, trace: str) -> str:
+    """Starts the tag of the processes that a run starts, under any owner."""
+    return blake3(encode([storage.location, run.number, trace])).hexdigest(16)
+
+
+class Session:
+    """Read the run through `fold`, change it through `draft`, and hold `lock` for both.
+
+    What only one feature needs is not an attribute here: it goes in `memos`, or in `draft.memos` if a rewind ends it.
+    """
+
+    def __init__(self, storage: Storage, run: RunRow, lease: Lease, secrets: Secrets, options: RunOptions) -> None:
+        self.storage = storage
+        self.run = run
+        self.lease = lease
+        self.options = options
+        self.journal = Journal(storage.catalog)
+        self.batch = Batch(storage.blobs)
+        self.lock = threading.RLock()
+        self.memos = Memos()
+        self.workspace: Workspace | None = None
+        self.toolkit: Toolkit | None = None
+        self.running: set[str] = set()  # the calls that this process is in the middle of
+        self.stop = Stop(self.running)
+        self.closed = False
+        self.seq = storage.catalog.head(run.number)
+        self._writer = FrameWriter()
+        fold = self.journal.fold(self.head) if self.seq else Fold()
+        self.owner = _next_owner(fold.owner, options.get("owner") or user_name(), secrets)
+        self._stand_at(fold, {}, secrets)
+
+    def _stand_at(self, fold: Fold, state: dict[Any, Any], secrets: Secrets) -> None:
+        self.fold = fold
+        self.draft = Draft(fold, state, self.batch, secrets, self.memos[Spending])
+        self.draft.set_owner(self.owner)
+        self.ledger = Ledger(self.journal, self.run, self.seq)
+        self.saved = Saved(time.time(), fold.progress.turn, fold.progress.tree)
+        self.toolkit = None
+
+    def stand_at(self, fold: Fold) -> None:
+        """Drop what is staged, and begin a new draft at `fold`."""
+        self.draft.price_replies()
+        self._stand_at(fold, self.draft.state, self.secrets)
+
+    def reload(self) -> None:
+        """Go back to the last checkpoint, as a crash would. What has been paid for since stays counted."""
+        self.draft.price_replies()
+        fold = self.journal.fold(self.head)
+        fold.progress = fold.progress.with_spending_of(self.fold.progress)
+        self.stand_at(fold)
+
+    @property
+    def secrets(self) -> Secrets:
+        return self.draft.secrets
+
+    def learn_secrets(self, secrets: Secrets) -> None:
+        """Before anything is staged or any file is read."""
+        self.draft.secrets = secrets
+
+    @property
+    def head(self) -> Point:
+        return Point(self.run.number, self.seq)
+
+    @property
+    def process_tag(self) -> str:
+        return process_tag(self.storage, self.run, self.fold.trace)
+
+    @property
+    def owner_tag(self) -> str:
+        """Marks this owner's processes alone. It must not end its successor's when it finds itself fenced off."""
+        return f"{self.process_tag}.{self.lease.token}."
+
+    def records(self, *, whole: bool) -> Iterator[Record]:
+        """The lineage's records, or only the present context's, and then what is staged."""
+        return chain(self.journal.history(self.head, whole=whole), [self.draft.as_record()])
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise UsageError(f"Run {self.run.id} is closed. Open it again with store.run().")
+
+    def uninterrupted(self, work: Callable[..., T], *args: Any, **options: Any) -> T:
+        """Do work under the lock, and put off any stop signal until it has ended."""
+        self.stop.defer()
+        try:
+            with self.lock:
+                return work(*args, **options)
+        finally:
+            self.stop.stop_deferring()
+
+    def snapshot(self) -> bytes | None:
+        """Stage the workspace as it is now."""
+        if self.workspace:
+            self.draft.set_tree(self.workspace.snapshot())
+        return self.fold.progress.tree
+
+    def commit(
+        self,
+        kind: Kind,
+        *,
+        files: bool = True,
+        state: bool = True,
+        status: Status | None = None,
+        reason: str = "",
+        label: str = "",
+        kin: int | None = None,
+        parent: Point | None = None,
+    ) -> int:
+        """Make the draft one checkpoint, and return its SEQ once it is on disk. If this raises, it stays staged.
+
+        Args:
+            files: Snapshot the workspace first.
+            state: Save the changes to `state`.
+            status: In place of the one that follows from the draft.
+            kin: Commit only if the ledger is still as it was read.
+            parent: The checkpoint that this one goes on from, if that is not the last.
+        """
+        self.check_open()
+        draft = self.draft
+        edits = draft.edits() if state else []
+        draft.price_replies()
+        if self.workspace or self.fold.progress.tree:
+            self._stage_files(kind, snapshot=files)
+        record = draft.seal(self.seq + 1, kind, status, reason, label, edits)
+        extras = self._extras(record, parent)
+        self._store(record, extras, kin)
+        if extras:
+            self.batch.clear()
+        draft.committed(self.owner)
+        self.seq = record.seq
+        self.saved = Saved(record.time, self.fold.progress.turn, self.fold.progress.tree)
+        if parent:
+            self.ledger = Ledger(self.journal, self.run, self.seq)
+        if watchers:
+            tell("commit", self, record)
+        return self.seq
+
+    def _stage_files(self, kind: Kind, *, snapshot: bool) -> None:
+        progress = self.fold.progress
+        if snapshot:
+            self.snapshot()
+        if progress.restoring:
+            self.draft.add_mark(RESTORING)
+        if progress.tree and progress.tree != self.saved.tree:
+            if self.saved.tree and not progress.restoring and kind not in ("restored", "rewind"):
+                self._note_changed_files(self.saved.tree, progress.tree)
+            self.batch.rely_on(progress.tree)  # it may be an earlier snapshot that no checkpoint kept from `gc`
+
+    def _note_changed_files(self, old: bytes, new: bytes) -> None:
+        """For STATE.md. Noted now, because retention may drop the trees before the next handover."""
+        found = changes(self.batch, old, new, skip=b".git")
+        names = (c.name for c in found if any(entry and entry.kind != FOLDER for entry in (c.old, c.new)))
+        try:
+            paths = list(islice(names, _MOST_NOTED_PATHS))
+        except StoreDamaged:  # `gc` took part of the snapshot, which the commit finds and stores again
+            return
+        if paths:
+            self.draft.note(ChangedFiles(paths=paths))
+
+    def _extras(self, record: Record, parent: Point | None) -> Extras | None:
+        """None for the usual checkpoint, which is one row and so one statement."""
+        is_anchor = bool(parent or record.keyframe or not self.seq)
+        if not (is_anchor or record.label or self.draft.marks or self.batch.used):
+            return None
+        marks = self.draft.marks.copy()
+        if record.label:
+            marks.append(f"label:{record.label}")
+        title = None
+        if not self.seq:
+            title = sendable((self.fold.setup.goal or "")[:200]).replace("\0", " ")
+        return Extras(self.batch, marks, is_anchor, parent, title, FORMAT if self.draft.kept_media else FIRST_FORMAT)
+
+    def _store(self, record: Record, extras: Extras | None, kin: int | None) -> None:
+        if faults.armed:
+            faults.reach(f"{record.kind}.before")
+        try:
+            self._append(record, extras, kin)
+        except Swept:
+            self._store_blobs_afresh()
+            self._append(record, extras, kin)
+        if faults.armed:
+            faults.reach(f"{record.kind}.after")
+
+    def _append(self, record: Record, extras: Extras | None, kin: int | None) -> None:
+        frame, crc, body = self._writer.pack(record, extras is not None and extras.anchor)
+        progress = self.fold.progress
+        row = (frame, crc, record.time, progress.turn, progress.status, body, progress.known_cost)
+        self.storage.catalog.append(self.run, self.lease.token, record.seq, row, extras, kin)
+
+    def _store_blobs_afresh(self) -> None:
+        """`gc` took a blob that the checkpoint counted on. Store every file again, relying on nothing."""
+        self.batch.distrust_store()
+        self.batch.put_all(self.draft.kept_media)
+        if self.workspace:
+            self.workspace.forget()
+            lost = self.workspace.latest
+            self.draft.replace_tree(lost, self.workspace.snapshot())
+
+    def is_stopping(self) -> bool:
+        deadline = self.fold.setup.deadline
+        return bool(self.stop.reason) or (deadline is not None and time.time() >= deadline)
+
+    def pause_if_stopping(self) -> None:
+        if self.is_stopping():
+            self.pause(self.stop.reason or "its deadline has passed")
+
+    def pause(self, reason: str, next_step: str = "Resume it to carry on") -> NoReturn:
+        self.stop.reason = ""
+        self.commit("pause", status="paused", reason=reason)
+        raise RunPaused(f"Run {self.run.id} is paused at checkpoint {self.seq}: {reason}. {next_step}.")
+
+
+def _next_owner(last: Owner | None, name: str, secrets: Secrets) -> Owner:
+    last = last or Owner("", 0, {})
+    clock = last.clock | {name: last.clock.get(name, 0) + 1}
+    return Owner(name, os.getpid(), clock, tuple(sorted({*last.secrets, *secrets.names})))

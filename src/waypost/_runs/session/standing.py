@@ -1,0 +1,56 @@
+"""Where a run stands, as a person is told it: its open calls and its budget."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from waypost._base.errors import OpenCall
+from waypost._context import state_file
+from waypost._journal.fold import Fold
+from waypost._journal.records import Pending, Progress, Setup
+
+
+def open_calls(fold: Fold, *, live: bool) -> list[OpenCall]:
+    """The reply's unanswered calls, then whatever else is pending. `live`: an owner may be running them."""
+    pendings = {pending.id: pending for pending in fold.progress.pending}
+    calls = []
+    for call in fold.open_calls():
+        pending = pendings.pop(call.id, None)
+        if pending and pending.args is not None:
+            calls.append(OpenCall(call.id, pending.tool, pending.args, *_status(pending, live)))
+        else:
+            calls.append(OpenCall(call.id, call.tool, call.args, *_status(pending, live)))
+    return calls + open_calls_among(pendings.values(), live=live)
+
+
+def open_calls_among(pendings: Iterable[Pending], *, live: bool) -> list[OpenCall]:
+    return [OpenCall(pending.id, pending.tool, pending.args, *_status(pending, live)) for pending in pendings]
+
+
+def _status(pending: Pending | None, live: bool) -> tuple[str, str]:
+    if pending is None:
+        return "pending", ""
+    if pending.hold:
+        return pending.hold, pending.reason
+    needs_person = pending.stage == "unsure" or not pending.recovers
+    if not live and pending.stage != "new" and needs_person:
+        return "in_doubt", pending.reason or "it was interrupted"
+    return "pending", ""
+
+
+def budget_left(setup: Setup, progress: Progress, now: float) -> dict[str, float]:
+    limits = {
+        "turns": (setup.turn_budget, progress.turn),
+        "tokens": (setup.token_budget, progress.input_tokens + progress.output_tokens),
+        "seconds": (setup.deadline, now),
+    }
+    left = {name: max(0, round(limit - used, 3)) for name, (limit, used) in limits.items() if limit}
+    if setup.cost_budget:
+        left["cost"] = max(0, round(setup.cost_budget - progress.cost, 6))
+    return left
+
+
+def state_head(id: str, fold: Fold, now: float) -> state_file.Head:
+    progress = fold.progress
+    left = budget_left(fold.setup, progress, now)
+    return state_file.Head(id, progress.context + 1, now, progress.turn, fold.setup.goal, left)
