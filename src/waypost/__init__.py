@@ -12,14 +12,21 @@ if sys.platform == "win32":
     )
 
 from waypost._base.errors import (
+    LeaseLost,
     ModelRefused,
     OpenCall,
+    OutsideFailed,
     RunBusy,
     RunNotFound,
     RunPaused,
+    RuntimeUnavailable,
     RunWaiting,
+    SandboxGone,
     StoreDamaged,
+    StoreUnreachable,
     ToolFailed,
+    UnsavedChanges,
+    UnusableReplies,
     UsageError,
     WaypostError,
 )
@@ -29,25 +36,34 @@ from waypost._runs.options import Assumption, Budget, Policy
 if TYPE_CHECKING:
     from waypost._agent.agent import Agent
     from waypost._agent.events import Event
+    from waypost._context.recall import RecallHit
     from waypost._dialects.media import Media
     from waypost._effects.tools import Call, Tool, tool
     from waypost._episodes.agent import EpisodeAgent
     from waypost._episodes.baseline import Baseline
-    from waypost._episodes.collections import Baselines, EpisodeInfo, Episodes, RuntimeProbe
+    from waypost._episodes.collections import Baselines, EpisodeInfo, Episodes
     from waypost._episodes.contract import Contract
-    from waypost._episodes.episode import Episode, ExecResult
+    from waypost._episodes.episode import Episode
     from waypost._episodes.proof import BaselineFinding
     from waypost._episodes.recipe import Sandboxed
-    from waypost._episodes.services import OutsideFailed
     from waypost._episodes.verifier import EpisodeArtifact, EpisodeVerdict
     from waypost._evals.agents import Attempt
     from waypost._evals.evaluation import EvaluationProgress, evaluate
     from waypost._fleet.fleet import Fleet
-    from waypost._runs.api.aio import AsyncRun, AsyncStore
-    from waypost._runs.api.log import Checkpoint
+    from waypost._runs.api.aio import AsyncRun, AsyncStore, OpeningRun
+    from waypost._runs.api.log import Checkpoint, RunInfo
     from waypost._runs.api.run import Run
     from waypost._runs.api.views import RunView
-    from waypost._runtimes.spec import SandboxGone
+    from waypost._runs.api.working import WorkingState
+    from waypost._runs.branches.preview import RewindPreview
+    from waypost._runtimes.probes import RuntimeProbe
+    from waypost._runtimes.sandbox import ExecResult
+    from waypost._storage.copying import Copied
+    from waypost._upkeep.collect import Collected
+    from waypost._upkeep.compare import Diff, FileChange, MessageChange, StateChange
+    from waypost._upkeep.sizes import RunSize
+    from waypost._upkeep.verify import Damage, StoreVerdict
+    from waypost._workspace.git import RefMove
 
 __all__ = [
     "Agent",
@@ -61,7 +77,11 @@ __all__ = [
     "Budget",
     "Call",
     "Checkpoint",
+    "Collected",
     "Contract",
+    "Copied",
+    "Damage",
+    "Diff",
     "Episode",
     "EpisodeAgent",
     "EpisodeArtifact",
@@ -71,27 +91,43 @@ __all__ = [
     "EvaluationProgress",
     "Event",
     "ExecResult",
+    "FileChange",
     "Fleet",
+    "LeaseLost",
     "Media",
+    "MessageChange",
     "ModelRefused",
     "OpenCall",
+    "OpeningRun",
     "OutsideFailed",
     "Policy",
+    "RecallHit",
+    "RefMove",
+    "RewindPreview",
     "Run",
     "RunBusy",
+    "RunInfo",
     "RunNotFound",
     "RunPaused",
+    "RunSize",
     "RunView",
     "RunWaiting",
     "RuntimeProbe",
+    "RuntimeUnavailable",
     "SandboxGone",
     "Sandboxed",
+    "StateChange",
     "Store",
     "StoreDamaged",
+    "StoreUnreachable",
+    "StoreVerdict",
     "Tool",
     "ToolFailed",
+    "UnsavedChanges",
+    "UnusableReplies",
     "UsageError",
     "WaypostError",
+    "WorkingState",
     "evaluate",
     "tool",
 ]
@@ -100,25 +136,34 @@ __all__ = [
 _LAZY = {
     "_agent.agent": ["Agent"],
     "_agent.events": ["Event"],
+    "_context.recall": ["RecallHit"],
     "_dialects.media": ["Media"],
     "_effects.tools": ["Call", "Tool", "tool"],
-    "_runs.api.aio": ["AsyncRun", "AsyncStore"],
-    "_runs.api.run": ["Run"],
-    "_runs.api.log": ["Checkpoint"],
-    "_runs.api.views": ["RunView"],
     "_episodes.agent": ["EpisodeAgent"],
+    "_episodes.baseline": ["Baseline"],
+    "_episodes.collections": ["Baselines", "EpisodeInfo", "Episodes"],
+    "_episodes.contract": ["Contract"],
+    "_episodes.episode": ["Episode"],
+    "_episodes.proof": ["BaselineFinding"],
+    "_episodes.recipe": ["Sandboxed"],
+    "_episodes.verifier": ["EpisodeArtifact", "EpisodeVerdict"],
     "_evals.agents": ["Attempt"],
     "_evals.evaluation": ["EvaluationProgress", "evaluate"],
-    "_episodes.baseline": ["Baseline"],
-    "_episodes.proof": ["BaselineFinding"],
-    "_episodes.services": ["OutsideFailed"],
-    "_episodes.verifier": ["EpisodeArtifact", "EpisodeVerdict"],
-    "_episodes.contract": ["Contract"],
-    "_episodes.episode": ["Episode", "ExecResult"],
-    "_runtimes.spec": ["SandboxGone"],
-    "_episodes.collections": ["Baselines", "EpisodeInfo", "Episodes", "RuntimeProbe"],
-    "_episodes.recipe": ["Sandboxed"],
     "_fleet.fleet": ["Fleet"],
+    "_runs.api.aio": ["AsyncRun", "AsyncStore", "OpeningRun"],
+    "_runs.api.log": ["Checkpoint", "RunInfo"],
+    "_runs.api.run": ["Run"],
+    "_runs.api.views": ["RunView"],
+    "_runs.api.working": ["WorkingState"],
+    "_runs.branches.preview": ["RewindPreview"],
+    "_runtimes.probes": ["RuntimeProbe"],
+    "_runtimes.sandbox": ["ExecResult"],
+    "_storage.copying": ["Copied"],
+    "_upkeep.collect": ["Collected"],
+    "_upkeep.compare": ["Diff", "FileChange", "MessageChange", "StateChange"],
+    "_upkeep.sizes": ["RunSize"],
+    "_upkeep.verify": ["Damage", "StoreVerdict"],
+    "_workspace.git": ["RefMove"],
 }
 
 if not TYPE_CHECKING:

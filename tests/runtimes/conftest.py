@@ -7,10 +7,11 @@ import pytest
 
 from support.engines import private_engines
 from support.tools import missing
+from waypost._base.errors import RuntimeUnavailable
 from waypost._runtimes import sandboxes
 from waypost._runtimes.bubblewrap import find_bwrap
 from waypost._runtimes.guest import Kernel
-from waypost._runtimes.spec import Base, RuntimeUnavailable, Spec
+from waypost._runtimes.spec import Base, Spec
 
 PROGRAMS = {"podman": [], "docker": [], "gvisor": ["runsc"], "bubblewrap": ["bwrap"]}
 PROGRAMS["microvm"] = ["bwrap", "qemu-system-x86_64"]

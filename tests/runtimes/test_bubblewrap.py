@@ -11,9 +11,9 @@ import psutil
 import pytest
 
 from support.tools import wait_until
-from waypost._base.errors import UsageError, WaypostError
+from waypost._base.errors import RuntimeUnavailable, SandboxGone, UsageError, WaypostError
 from waypost._runtimes import host_base, sandboxes
-from waypost._runtimes.spec import Base, Limits, Mount, RuntimeUnavailable, SandboxGone
+from waypost._runtimes.spec import Base, Limits, Mount
 
 
 @pytest.fixture

@@ -16,8 +16,9 @@ from msgspec.structs import replace
 
 from support.ordinary import run_as_ordinary_user
 from support.tools import folder_content, missing, wait_until
+from waypost._base.errors import SandboxGone
 from waypost._runtimes import sandboxes
-from waypost._runtimes.spec import Mount, SandboxGone
+from waypost._runtimes.spec import Mount
 
 SECRET = "s3cret-" + secrets.token_hex(8)
 AWKWARD = "a b\n'c' \"$d\" `e` \\ é %s *"

@@ -11,9 +11,9 @@ import pytest
 from msgspec.structs import replace
 
 import waypost
-from waypost._base.errors import UsageError
+from waypost._base.errors import RuntimeUnavailable, UsageError
 from waypost._runtimes import layers, sandboxes
-from waypost._runtimes.spec import Base, Limits, RuntimeUnavailable
+from waypost._runtimes.spec import Base, Limits
 
 IMAGE = "localhost/tests:small"
 

@@ -5,9 +5,10 @@ import sys
 import pytest
 
 from support.ordinary import run_as_ordinary_user
+from waypost._base.errors import RuntimeUnavailable
 from waypost._runtimes import microvm, sandboxes
 from waypost._runtimes.guest import Kernel
-from waypost._runtimes.spec import Base, Limits, RuntimeUnavailable
+from waypost._runtimes.spec import Base, Limits
 
 
 def test_the_guest_has_its_own_kernel_memory_and_root_disk(machine):

@@ -1,4 +1,4 @@
-"""Every error that waypost raises. A message is one line: the cause, then the next step."""
+"""Every error that a program may catch. A message is one line: the cause, then the next step."""
 
 from __future__ import annotations
 
@@ -45,7 +45,10 @@ class RunPaused(WaypostError):
 
 
 class UnusableReplies(WaypostError):
-    """The model's replies were empty, broken or cut off too often in a row. `setback` says how the last one was."""
+    """The model's replies were empty, broken or cut off too often in a row. A resume asks it again.
+
+    `setback` names what was wrong with the last one, such as `empty` or `cut`.
+    """
 
     def __init__(self, message: str, setback: str = "") -> None:
         super().__init__(message)
@@ -58,6 +61,18 @@ class ModelRefused(UnusableReplies):
 
 class ToolFailed(WaypostError):
     """Raise this in a tool that knows that its action did not happen. The model gets the message."""
+
+
+class RuntimeUnavailable(WaypostError):
+    """This machine cannot give the isolation, or enforce the limit, that was asked for."""
+
+
+class SandboxGone(WaypostError):
+    """The sandbox has ended, so it can run no more commands."""
+
+
+class OutsideFailed(WaypostError):
+    """A command in a baseline's `outside` table failed, so a fixture on the host is not as an episode needs it."""
 
 
 class Terminated(SystemExit):

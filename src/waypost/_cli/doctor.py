@@ -9,7 +9,7 @@ import typer
 from waypost._cli.app import JsonOption, app, say, say_json
 
 if TYPE_CHECKING:
-    from waypost._runtimes.probes import Probe
+    from waypost._runtimes.probes import RuntimeProbe
 
 
 @app.command()
@@ -36,7 +36,7 @@ def doctor(
         raise typer.Exit(1)
 
 
-def _say_probe(result: Probe) -> None:
+def _say_probe(result: RuntimeProbe) -> None:
     say(f"{result.runtime:<10}  {'works' if result.works else 'no':<5}  {result.detail}")
     indent = " " * 19
     if result.works:

@@ -37,7 +37,7 @@ _IDENTIFIER_WEIGHT = 8.0
 _UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]{3,}")
 
 
-class Hit(Struct, frozen=True):
+class RecallHit(Struct, frozen=True):
     """A search result. `ref` fetches the whole of it, if `text` is only a part."""
 
     ref: str
@@ -46,28 +46,28 @@ class Hit(Struct, frozen=True):
     text: str
 
 
-class _Repeat(Hit, frozen=True):
+class _Repeat(RecallHit, frozen=True):
     """A message that a handover repeated under a new number. Only that number finds it."""
 
 
-def documents(records: Iterable[Record], blobs: Blobs | Batch | None) -> Iterator[Hit]:
+def documents(records: Iterable[Record], blobs: Blobs | Batch | None) -> Iterator[RecallHit]:
     reader = Reader()
     effects: dict[str, Known] = {}
     for record in records:
         turn = record.progress.turn if record.progress else 0
         for entry in reader.utterances(record):
-            yield (_Repeat if record.keyframe else Hit)(f"#{entry.number}", entry.kind, entry.turn, entry.text)
+            yield (_Repeat if record.keyframe else RecallHit)(f"#{entry.number}", entry.kind, entry.turn, entry.text)
         learn(effects, 0, [record])
         for line in record.effects:
             if line.status not in ("begun", "again"):
-                yield Hit("", "effect", turn, effect_note(effects.pop(line.key, Known("", "", line.tool))).text)
+                yield RecallHit("", "effect", turn, effect_note(effects.pop(line.key, Known("", "", line.tool))).text)
         if not record.keyframe:
             yield from _note_documents(record.notes, turn)
         if blobs:
             yield from _output_documents(_outputs(record), blobs, turn)
 
 
-def _note_documents(notes: Iterable[Note], turn: int) -> Iterator[Hit]:
+def _note_documents(notes: Iterable[Note], turn: int) -> Iterator[RecallHit]:
     for note in notes:
         if note.kind == ChangedFiles.KIND:
             yield _noted("file", turn, "\n".join(ChangedFiles.of(note).paths))
@@ -85,17 +85,17 @@ def _outputs(record: Record) -> list[bytes]:
     return [ref for ref in record.blobs if ref not in media]
 
 
-def _output_documents(refs: Iterable[bytes], blobs: Blobs | Batch, turn: int) -> Iterator[Hit]:
+def _output_documents(refs: Iterable[bytes], blobs: Blobs | Batch, turn: int) -> Iterator[RecallHit]:
     for ref in refs:
         if not blobs.missing([ref[:-1]]):  # retention may have dropped it
-            yield Hit(f"output:{ref.hex()}", "output", turn, blobs.read(ref).decode(errors="replace"))
+            yield RecallHit(f"output:{ref.hex()}", "output", turn, blobs.read(ref).decode(errors="replace"))
 
 
-def _noted(kind: str, turn: int, text: str, ref: str = "") -> Hit:
+def _noted(kind: str, turn: int, text: str, ref: str = "") -> RecallHit:
     """A note has no number, so one that a hit would cut is named by its content."""
     if not ref and len(text) > _EXCERPT:
         ref = f"note:{zlib.crc32(text.encode(errors='replace')):08x}"
-    return Hit(ref, kind, turn, text)
+    return RecallHit(ref, kind, turn, text)
 
 
 def _folded(text: str) -> str:
@@ -131,14 +131,16 @@ def _whole_word_at(text: str, term: str) -> int:
     return -1
 
 
-def search(found: Iterable[Hit], query: str, *, kind: str | None = None, limit: int = 5, skip: int = 0) -> list[Hit]:
+def search(
+    found: Iterable[RecallHit], query: str, *, kind: str | None = None, limit: int = 5, skip: int = 0
+) -> list[RecallHit]:
     """The best matches for plain text. `#N` gives that message whole; no query lists a kind, newest first."""
     if not isinstance(query, str) or len(query) > MAX_QUERY:
         raise UsageError(f"A query is text of up to {MAX_QUERY} characters. Shorten it.")
     if kind not in (None, *KINDS):
         raise UsageError(f"There is no kind {kind!r:.40}. Use one of {', '.join(KINDS)}.")
     query = query.strip()
-    found = (hit for hit in found if kind in (None, hit.kind) and (type(hit) is Hit or hit.ref == query))
+    found = (hit for hit in found if kind in (None, hit.kind) and (type(hit) is RecallHit or hit.ref == query))
     if not query:
         newest = heapq.nlargest(limit + skip, enumerate(found), key=lambda pair: pair[0]) if kind else []
         return [_excerpt(hit, "") for _, hit in newest[skip:]]
@@ -154,7 +156,7 @@ def search(found: Iterable[Hit], query: str, *, kind: str | None = None, limit: 
 class _Match(NamedTuple):
     length: int
     counts: dict[str, float]  # by term
-    excerpts: dict[str, Hit]  # by term
+    excerpts: dict[str, RecallHit]  # by term
 
 
 class _Ranking:
@@ -167,7 +169,7 @@ class _Ranking:
         self._characters = 0
         self._matches: list[_Match] = []
 
-    def add(self, hit: Hit) -> None:
+    def add(self, hit: RecallHit) -> None:
         text = _folded(hit.text)
         self._documents += 1
         self._characters += len(text)
@@ -183,7 +185,7 @@ class _Ranking:
         rarest = sorted(present, key=lambda term: (-self._terms[term], self._frequency[term]))[:2]
         self._matches.append(_Match(len(text), counts, {term: _excerpt(hit, term, text) for term in rarest}))
 
-    def best(self, limit: int) -> list[Hit]:
+    def best(self, limit: int) -> list[RecallHit]:
         weights = {
             term: self._terms[term] * math.log(1 + (self._documents - found_in + 0.5) / (found_in + 0.5))
             for term, found_in in self._frequency.items()
@@ -197,7 +199,7 @@ class _Ranking:
         return [match.excerpts[max(match.excerpts, key=weights.__getitem__)] for match in best]
 
 
-def _excerpt(hit: Hit, term: str, folded: str = "") -> Hit:
+def _excerpt(hit: RecallHit, term: str, folded: str = "") -> RecallHit:
     if len(hit.text) <= _EXCERPT:
         return hit
     at = 0
@@ -214,4 +216,4 @@ def _excerpt(hit: Hit, term: str, folded: str = "") -> Hit:
         text = "…" + text
     if end < len(hit.text):
         text += "…"
-    return Hit(hit.ref, hit.kind, hit.turn, text)
+    return RecallHit(hit.ref, hit.kind, hit.turn, text)

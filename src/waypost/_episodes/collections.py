@@ -32,10 +32,8 @@ from waypost._runs.api.views import RunView
 from waypost._runs.folder.places import sandbox_home, sandbox_label
 from waypost._runs.options import RunOptions
 from waypost._runtimes import sandboxes
-from waypost._runtimes.probes import Probe, probe_each
+from waypost._runtimes.probes import RuntimeProbe, probe_each
 from waypost._runtimes.scratch import clear_scratch
-
-RuntimeProbe = Probe  # the name that `waypost` exports it by
 
 
 class EpisodeInfo(Struct, frozen=True, kw_only=True):

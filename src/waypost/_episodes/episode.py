@@ -11,9 +11,7 @@ from waypost._effects.tools import AnyTool
 from waypost._episodes.baseline import Baseline
 from waypost._episodes.contract import Contract
 from waypost._episodes.owned import Listener, OwnedEpisode
-from waypost._runtimes.sandbox import Result
-
-ExecResult = Result  # the name that `waypost` exports it by
+from waypost._runtimes.sandbox import ExecResult
 
 
 class Episode:

@@ -14,7 +14,7 @@ from typing import Any, Self, TypeVar
 from msgspec.structs import replace
 
 from waypost._base import faults
-from waypost._base.errors import RunPaused, RunWaiting, UsageError, WaypostError, warn
+from waypost._base.errors import RunPaused, RunWaiting, SandboxGone, UsageError, WaypostError, warn
 from waypost._base.machine import host_name
 from waypost._base.text import clip, name_some
 from waypost._episodes import folders
@@ -30,8 +30,8 @@ from waypost._runs.branches.rewind import apply_rewind, plan_for, stage_rewind
 from waypost._runs.folder.places import sandbox_home, sandbox_label
 from waypost._runs.options import check_positive
 from waypost._runtimes import sandboxes
-from waypost._runtimes.sandbox import Result, Sandbox
-from waypost._runtimes.spec import SandboxGone, Spec
+from waypost._runtimes.sandbox import ExecResult, Sandbox
+from waypost._runtimes.spec import Spec
 from waypost._storage.catalog import Point
 from waypost._workspace import trees
 from waypost._workspace.scan import SPECIAL
@@ -115,7 +115,7 @@ class OwnedEpisode:
         timeout: float | None = None,
         on_stdout: Listener | None = None,
         on_stderr: Listener | None = None,
-    ) -> Result:
+    ) -> ExecResult:
         check_positive("timeout", timeout)
         argv, data, variables = _checked_command(command, stdin, env or {})
         sandbox = self.live_sandbox()

@@ -9,12 +9,11 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from waypost._base.errors import RunNotFound, WaypostError, describe
+from waypost._base.errors import OutsideFailed, RunNotFound, WaypostError, describe
 from waypost._episodes import finishing
 from waypost._episodes.baseline import StoredBaseline
 from waypost._episodes.opening import open_episode
 from waypost._episodes.owned import OwnedEpisode
-from waypost._episodes.services import OutsideFailed
 from waypost._runs.access import storage_of
 from waypost._runs.api.store import Store
 from waypost._runs.folder.places import sandbox_home

@@ -10,14 +10,13 @@ import shlex
 import time
 from pathlib import Path
 
-from waypost._base.errors import WaypostError, warn
+from waypost._base.errors import OutsideFailed, SandboxGone, WaypostError, warn
 from waypost._base.retry import backoff
 from waypost._base.secrets import Secrets
 from waypost._base.text import clip
 from waypost._episodes.recipe import Outside, Recipe, Service
 from waypost._runtimes.host import HostRuntime
-from waypost._runtimes.sandbox import Result, Sandbox
-from waypost._runtimes.spec import SandboxGone
+from waypost._runtimes.sandbox import ExecResult, Sandbox
 
 LOGS = "/tmp/waypost-services"
 _SHELLS = ("sh", "bash", "dash", "ash", "zsh")
@@ -31,7 +30,7 @@ def shell(command: str) -> list[str]:
     return ["/bin/sh", "-c", command]
 
 
-def run_for(sandbox: Sandbox, command: str, seconds: float) -> Result:
+def run_for(sandbox: Sandbox, command: str, seconds: float) -> ExecResult:
     until = time.monotonic() + seconds
     return sandbox.exec(shell(command), merge=True, give_up=lambda: time.monotonic() > until)
 
@@ -139,7 +138,3 @@ def run_outside(outside: Outside, step: str, episode: str, tag: str, secrets: Se
                 f"`outside.{step}[{index}]` ({clip(command, 80)}) {how}{last_words(finished.output, secrets)}. "
                 "Put the outside fixture right."
             )
-
-
-class OutsideFailed(WaypostError):
-    """A command in a baseline's `outside` table failed, so a fixture on the host is not as an episode needs it."""

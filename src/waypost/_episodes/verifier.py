@@ -18,7 +18,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from waypost._base import faults
-from waypost._base.errors import WaypostError
+from waypost._base.errors import SandboxGone, WaypostError
 from waypost._base.text import clip, name_some, sendable
 from waypost._episodes import changes, folders
 from waypost._episodes.changes import Review
@@ -29,7 +29,6 @@ from waypost._episodes.services import shell, start_services
 from waypost._runtimes import sandboxes
 from waypost._runtimes.sandbox import Sandbox
 from waypost._runtimes.scratch import scratch_in
-from waypost._runtimes.spec import SandboxGone
 from waypost._storage.blobs import Batch, BlobReader
 from waypost._workspace import trees
 from waypost._workspace.restore import restore

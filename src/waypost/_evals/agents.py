@@ -21,7 +21,7 @@ from waypost._episodes.tools import sandbox_tools
 from waypost._evals.suite import MOST_COMMAND_BYTES, AgentSpec, Task
 from waypost._runs.api.run import Run
 from waypost._runs.options import check_positive
-from waypost._runtimes.sandbox import Result
+from waypost._runtimes.sandbox import ExecResult
 
 _KEPT_BYTES = 1 << 20  # of each stream of a command: its end
 
@@ -54,7 +54,7 @@ class Attempt:
     def __repr__(self) -> str:
         return f"<Attempt {self.number} at {self.task}>"
 
-    def exec(self, command: str, *, timeout: float | None = None, name: str | None = None) -> Result:
+    def exec(self, command: str, *, timeout: float | None = None, name: str | None = None) -> ExecResult:
         """Run a shell command in the sandbox, between two checkpoints.
 
         After a crash your function is called again from its start. A command that finished is not run again: it
@@ -78,7 +78,7 @@ class Attempt:
             name = f"{place}.{self._asked[place]}"
         return self._commands.perform(name, command, timeout)
 
-    async def aexec(self, command: str, *, timeout: float | None = None, name: str | None = None) -> Result:
+    async def aexec(self, command: str, *, timeout: float | None = None, name: str | None = None) -> ExecResult:
         """As `exec`, for an async function."""
         from waypost._runs.calls.async_drive import off_loop
 
@@ -92,7 +92,7 @@ class _Commands:
         self._episode = episode
         self.env = {"WAYPOST_TASK": task.id, "WAYPOST_ATTEMPT": str(number)}
 
-    def perform(self, name: str, command: str, timeout: float | None = None, *, merge: bool = False) -> Result:
+    def perform(self, name: str, command: str, timeout: float | None = None, *, merge: bool = False) -> ExecResult:
         """Through the ledger, so that a retry gets the recorded result."""
 
         def exec(command: str) -> list[Any]:
@@ -103,11 +103,11 @@ class _Commands:
                 raise SandboxFailed(describe(error)) from error
             return [result.code, result.stdout[-_KEPT_BYTES:], result.stderr[-_KEPT_BYTES:]]
 
-        return Result(*self._episode.run.perform(name, Tool(exec, effect="workspace"), command=command))
+        return ExecResult(*self._episode.run.perform(name, Tool(exec, effect="workspace"), command=command))
 
     def run(
         self, command: str, timeout: float | None, *, merge: bool = False, poll: Callable[[], None] = lambda: None
-    ) -> Result:
+    ) -> ExecResult:
         session = self._episode.session
         sandbox = self._episode.live_sandbox()
         until = min(time.time() + (timeout or float("inf")), session.fold.setup.deadline or float("inf"))
@@ -133,7 +133,9 @@ def load_function(reference: str) -> Callable[..., Any]:
     return function  # type: ignore[no-any-return]
 
 
-def act(spec: AgentSpec, episode: OwnedEpisode, task: Task, number: int, draining: Callable[[], bool]) -> Result | None:
+def act(
+    spec: AgentSpec, episode: OwnedEpisode, task: Task, number: int, draining: Callable[[], bool]
+) -> ExecResult | None:
     """Let the agent work until it is done. Only a command has a result."""
     if spec.command:
         commands = _Commands(episode, task, number)

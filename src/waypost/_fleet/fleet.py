@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack, cast
 
+from waypost._agent.agent import Agent
 from waypost._base.errors import RunBusy, RunNotFound, UsageError, WaypostError
 from waypost._base.text import clip
 from waypost._base.values import freeze
@@ -34,7 +35,6 @@ if TYPE_CHECKING:
     from temporalio.client import Client
 
     from waypost._evals.evaluation import Evaluation
-    from waypost._fleet.run_driver import AgentSource
 
 _POLL_SECONDS = 0.25
 _SEED_WAIT_SECONDS = 60  # for others who are submitting from the same folder
@@ -214,7 +214,7 @@ class Fleet:
 
     def work(
         self,
-        agent: AgentSource,
+        agent: Agent | Callable[[RunView], Agent],
         *,
         slots: int = 16,
         folder: str | os.PathLike[str] | None = None,

@@ -24,7 +24,7 @@ from queue import SimpleQueue
 
 from blake3 import blake3
 
-from waypost._base.errors import WaypostError
+from waypost._base.errors import RuntimeUnavailable, SandboxGone, WaypostError
 from waypost._base.retry import wait_while_busy
 from waypost._runtimes import host_base
 from waypost._runtimes.folders import beneath, closing, is_folder_beneath, once
@@ -32,7 +32,7 @@ from waypost._runtimes.interface import last_words
 from waypost._runtimes.jobs import NEWLINE, PRIVATE, RECEIVE, Channel, exports, quote
 from waypost._runtimes.layers import Mirror
 from waypost._runtimes.sandbox import PATIENCE_SECONDS, Sandbox
-from waypost._runtimes.spec import DEFAULT_ENV, Limits, RuntimeUnavailable, SandboxGone, Spec
+from waypost._runtimes.spec import DEFAULT_ENV, Limits, Spec
 
 INSTALL = "Install bubblewrap 0.11 or later: `apt-get install bubblewrap`, or conda-forge's `bubblewrap`."
 JOBS = f"{PRIVATE}/jobs"

@@ -15,14 +15,14 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from waypost._base.errors import WaypostError
+from waypost._base.errors import RuntimeUnavailable, WaypostError
 from waypost._base.retry import wait_while_busy
 from waypost._runtimes import host_base, layers
 from waypost._runtimes.engines import Engine
 from waypost._runtimes.folders import is_folder_beneath, remove
 from waypost._runtimes.jobs import PRIVATE, RECEIVE, Channel, exports
 from waypost._runtimes.sandbox import PATIENCE_SECONDS, Sandbox
-from waypost._runtimes.spec import DEFAULT_ENV, Limits, Mount, RuntimeUnavailable, Spec
+from waypost._runtimes.spec import DEFAULT_ENV, Limits, Mount, Spec
 
 _CAPABILITIES = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "NET_BIND_SERVICE", "SETGID", "SETUID")
 _ENGINE_FILES = ("/.dockerenv", "/run/.containerenv", "/etc/hosts", "/etc/hostname", "/etc/resolv.conf", "/etc/mtab")

@@ -12,11 +12,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from waypost._base.errors import UsageError, WaypostError
+from waypost._base.errors import RuntimeUnavailable, UsageError, WaypostError
 from waypost._runtimes.folders import once
 from waypost._runtimes.interface import last_words
 from waypost._runtimes.layers import unpack
-from waypost._runtimes.spec import RuntimeUnavailable
 
 _PACKAGES = {"podman": "podman", "docker": "docker.io"}
 

@@ -9,7 +9,7 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
-from waypost._runtimes.spec import RuntimeUnavailable
+from waypost._base.errors import RuntimeUnavailable
 
 _KERNEL_ROOTS = ("/usr/local/lib/waypost/kernel", "/")
 _MODULES = (

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from blake3 import blake3
 
-from waypost._base.errors import UsageError
+from waypost._base.errors import RuntimeUnavailable, UsageError
 from waypost._runtimes.folders import once
-from waypost._runtimes.spec import Base, RuntimeUnavailable
+from waypost._runtimes.spec import Base
 
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
 _PRIVATE = ("/usr/local/etc", "/usr/src", "/usr/home")  # within those, but holding settings, projects and homes

@@ -15,14 +15,14 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from waypost._base.errors import UsageError
+from waypost._base.errors import RuntimeUnavailable, UsageError
 from waypost._base.machine import boot_id
 from waypost._runtimes import host_base
 from waypost._runtimes.bubblewrap import JOBS, SERVER, Bubblewrap, find_bwrap
 from waypost._runtimes.folders import once
 from waypost._runtimes.guest import Kernel, ram_disk
 from waypost._runtimes.jobs import PRIVATE, RECEIVE, Channel, quote
-from waypost._runtimes.spec import RuntimeUnavailable, Spec
+from waypost._runtimes.spec import Spec
 
 _MEMORY = 1 << 30
 _LEAST_MEMORY = 128 << 20

@@ -9,17 +9,19 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from waypost._base.errors import WaypostError, describe
+from waypost._base.errors import RuntimeUnavailable, WaypostError, describe
 from waypost._runtimes import sandboxes
 from waypost._runtimes.folders import remove
 from waypost._runtimes.registry import check_runtime, runtime_class, runtime_names
 from waypost._runtimes.sandbox import Sandbox
-from waypost._runtimes.spec import Limits, RuntimeUnavailable, Spec
+from waypost._runtimes.spec import Limits, Spec
 
 _TRIALS = {"memory": Limits(memory=256 << 20), "pids": Limits(pids=256), "cpus": Limits(cpus=1)}
 
 
-class Probe(Struct):
+class RuntimeProbe(Struct):
+    """Whether a runtime works on this machine. If it does not, `detail` says why and `fix` what to do."""
+
     runtime: str
     works: bool
     detail: str
@@ -27,7 +29,7 @@ class Probe(Struct):
     limits: list[str] = []  # those that it enforces
 
 
-def probe_each(runtimes: Sequence[str]) -> Iterator[Probe]:
+def probe_each(runtimes: Sequence[str]) -> Iterator[RuntimeProbe]:
     """With none named, all."""
     for name in runtimes:
         check_runtime(name)
@@ -43,7 +45,7 @@ def _is_alias(name: str) -> bool:
         return False
 
 
-def _probe(name: str) -> Probe:
+def _probe(name: str) -> RuntimeProbe:
     scratch = Path(tempfile.mkdtemp(prefix="waypost-probe-"))
     spec = Spec(home=scratch, cache=scratch / "cache", runtime=name)
     remedy = Sandbox.remedy
@@ -54,17 +56,17 @@ def _probe(name: str) -> Probe:
     except (WaypostError, OSError) as error:
         cause, _, fix = describe(error).rpartition(". ")
         if not cause or "waypost doctor" in fix:
-            return Probe(name, False, cause or fix, remedy)
-        return Probe(name, False, cause, fix)
+            return RuntimeProbe(name, False, cause or fix, remedy)
+        return RuntimeProbe(name, False, cause, fix)
     finally:
         sandboxes.forget(spec.cache)
         remove(scratch)
 
 
-def _try_with_limits(runtime: type[Sandbox], spec: Spec) -> Probe:
+def _try_with_limits(runtime: type[Sandbox], spec: Spec) -> RuntimeProbe:
     if detail := runtime.probe_without_starting():
-        return Probe(spec.runtime, True, detail)
-    found = Probe(spec.runtime, True, _try(spec))
+        return RuntimeProbe(spec.runtime, True, detail)
+    found = RuntimeProbe(spec.runtime, True, _try(spec))
     for limit in runtime.enforceable:
         try:
             if runtime.limits_need_trial:

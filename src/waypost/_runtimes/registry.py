@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import pkgutil
 
-from waypost._base.errors import UsageError, describe
+from waypost._base.errors import RuntimeUnavailable, UsageError, describe
 from waypost._runtimes.sandbox import Sandbox
-from waypost._runtimes.spec import RuntimeUnavailable
 
 ENTRY_POINT_GROUP = "waypost.runtimes"
 

@@ -15,11 +15,11 @@ from typing import TYPE_CHECKING, ClassVar, Self
 import msgspec
 from msgspec import Struct
 
-from waypost._base.errors import UsageError, WaypostError, warn
+from waypost._base.errors import SandboxGone, UsageError, WaypostError, warn
 from waypost._runtimes.folders import remove
 from waypost._runtimes.interface import Finished, Output, last_words
 from waypost._runtimes.jobs import END_JOB, KILLED, Channel, SandboxJob, Sink
-from waypost._runtimes.spec import SandboxGone, Spec, check_env
+from waypost._runtimes.spec import Spec, check_env
 
 if TYPE_CHECKING:
     from waypost._runtimes.engines import Engine
@@ -29,7 +29,9 @@ PATIENCE_SECONDS = 60
 _SHELL = '[ -x /bin/bash ] && exec /bin/bash -c "$0"; exec /bin/sh -c "$0"'
 
 
-class Result(Struct):
+class ExecResult(Struct):
+    """How a command in a sandbox ended, and what it printed."""
+
     code: int | None  # None: the caller gave up
     stdout: bytes = b""
     stderr: bytes = b""
@@ -125,7 +127,7 @@ class Sandbox(ABC):
         stderr: Sink | None = None,
         merge: bool = False,
         give_up: Callable[[], bool] | None = None,
-    ) -> Result:
+    ) -> ExecResult:
         """Run a program until it exits; what it leaves in the background lives on.
 
         Output with no sink is captured. Once `give_up()` is true, the program and all that it started are ended.
@@ -143,7 +145,7 @@ class Sandbox(ABC):
                 self._end_job(job)
         if job.cut_off and not self.alive():  # it was still dying a moment ago
             raise self._gone()
-        return Result(job.code, out.value(), errors.value(), job.left_running)
+        return ExecResult(job.code, out.value(), errors.value(), job.left_running)
 
     def _attend(
         self, job: SandboxJob, stdin: bytes | int, stdout: Sink, stderr: Sink, give_up: Callable[[], bool]

@@ -9,20 +9,12 @@ from typing import Literal
 
 from msgspec import Struct
 
-from waypost._base.errors import UsageError, WaypostError
+from waypost._base.errors import UsageError
 
 DEFAULT_RUNTIME = "bubblewrap"
 HOME = "/root"
 DEFAULT_ENV = {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "HOME": HOME, "LANG": "C.UTF-8"}
 VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
-
-
-class RuntimeUnavailable(WaypostError):
-    """This machine cannot give the isolation, or enforce the limit, that was asked for."""
-
-
-class SandboxGone(WaypostError):
-    """The sandbox has stopped."""
 
 
 class Base(Struct, frozen=True):

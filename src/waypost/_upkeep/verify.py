@@ -30,7 +30,7 @@ class Damage(Struct, frozen=True, kw_only=True):
     checkpoints: list[int] = []  # those that it spoils
 
 
-class Verdict(Struct, frozen=True, kw_only=True):
+class StoreVerdict(Struct, frozen=True, kw_only=True):
     """What `Store.verify` found."""
 
     ok: bool
@@ -41,7 +41,7 @@ class Verdict(Struct, frozen=True, kw_only=True):
     last_good: dict[str, int | None]  # for each damaged run, the latest SEQ that can be forked from
 
 
-def verify(storage: Storage) -> Verdict:
+def verify(storage: Storage) -> StoreVerdict:
     """Check the whole store. Runs may be at work meanwhile."""
     with lock.alone(storage, if_writable=True):
         check = _Check(storage)
@@ -50,7 +50,7 @@ def verify(storage: Storage) -> Verdict:
                 step()
             except StoreDamaged as error:
                 check.damage.append(Damage(problem=str(error).partition(". Run `waypost verify`")[0]))
-    return Verdict(
+    return StoreVerdict(
         ok=not check.damage,
         runs=check.run_count,
         checkpoints=check.checkpoint_count,

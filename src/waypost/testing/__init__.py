@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from waypost.testing._report import CrashReport, Trial
 from waypost.testing._scripted import Prompt, Reply, ScriptedModel
 
 if TYPE_CHECKING:
     from waypost.testing._sweep import sweep
 
-__all__ = ["Prompt", "Reply", "ScriptedModel", "sweep"]
+__all__ = ["CrashReport", "Prompt", "Reply", "ScriptedModel", "Trial", "sweep"]
 
 if not TYPE_CHECKING:
 

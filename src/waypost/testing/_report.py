@@ -35,10 +35,12 @@ class CrashReport(Struct, frozen=True, kw_only=True):
 
     @property
     def failures(self) -> list[Trial]:
+        """The trials that ended otherwise than the run that was not killed."""
         return [trial for trial in self.trials if trial.outcome == "different"]
 
     @property
     def in_doubt(self) -> list[Trial]:
+        """The trials that ended with a call that waits for a person."""
         return [trial for trial in self.trials if trial.outcome == "in_doubt"]
 
     def __str__(self) -> str:

@@ -96,8 +96,8 @@ class AsyncRun(Owned):
     rewind = _of_run(Run.rewind)
 
 
-class _Opening:
-    """Both `async with store.run(...)` and `await store.run(...)` work."""
+class OpeningRun:
+    """What `AsyncStore.run` returns. Use it with `async with`, or await it for the `AsyncRun`."""
 
     def __init__(self, store: AsyncStore, id: str, options: RunOptions) -> None:
         self._store = store
@@ -157,10 +157,10 @@ class AsyncStore:
         if self._store:
             await off_loop(self._store.close)
 
-    def run(self, id: str, **options: Unpack[RunOptions]) -> _Opening:
+    def run(self, id: str, **options: Unpack[RunOptions]) -> OpeningRun:
         """As `Store.run`, for `async with`."""
         check_options(options)
-        return _Opening(self, id, options)
+        return OpeningRun(self, id, options)
 
     async def follow(self, id: str, *, after: int = 0) -> AsyncIterator[Checkpoint]:
         """As `Store.follow`."""

@@ -218,7 +218,7 @@ class Upkeep:
         expired = [id for delete_expired in plugged_in("before_gc") for id in delete_expired(self)]
         return collect.collect(self._storage, expired)
 
-    def verify(self) -> verifying.Verdict:
+    def verify(self) -> verifying.StoreVerdict:
         """Check every checksum and link. Damage is returned, with each run's last good checkpoint, not raised."""
         return verifying.verify(self._storage)
 

@@ -12,7 +12,7 @@ from typing import Any
 from waypost._base.errors import OpenCall, UsageError
 from waypost._context import state_file
 from waypost._context.facts import Facts, gather
-from waypost._context.recall import Hit, documents, search
+from waypost._context.recall import RecallHit, documents, search
 from waypost._dialects import user_message
 from waypost._effects.results import parse_ref
 from waypost._journal.fold import Fold
@@ -167,7 +167,7 @@ class RunView(Position):
         """STATE.md's JSON form."""
         return state_file.as_data(*self._state())
 
-    def recall(self, query: str, *, kind: str | None = None, limit: int = 5) -> list[Hit]:
+    def recall(self, query: str, *, kind: str | None = None, limit: int = 5) -> list[RecallHit]:
         """Search the history that leads here, archived contexts too.
 
         Args:
