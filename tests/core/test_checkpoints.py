@@ -236,7 +236,7 @@ class TestPolicies:
             call(run, look)
             assert run.seq == 1
             saved = run._session.saved
-            run._session.saved = saved._replace(time=saved.time - 601)
+            run._session.saved = type(saved)(saved.time - 601, saved.turn, saved.tree)
             call(run, look)
             assert run.seq == 2
 

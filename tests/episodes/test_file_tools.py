@@ -173,7 +173,7 @@ class TestChangedFiles:
         use(READ, write("two\n"), edit("two", "three"), file.touch, edit("three", "four"))
         assert use(write("five\n")) == "Wrote app.py."
         assert not any("Error" in told for told in results(store.read("r")))
-        assert not Facts(store.read("r")._fold.notes).has_working_state()
+        assert not Facts(store.read("r")._fold.notes).has_working_state
         assert CHANGED in use(lambda: file.write_text("theirs\n"), write("six\n"))
 
     def test_a_file_that_went_or_came(self, use, file):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import marshal
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from waypost._base.errors import UsageError
@@ -31,7 +31,7 @@ def spell(root: str, path: Iterable[Any]) -> str:
     return root + "".join(steps)
 
 
-def freeze(value: Any, root: str, path: Iterable[Any] = ()) -> Any:
+def freeze(value: Any, root: str, path: Sequence[Any] = ()) -> Any:
     """A deep copy of `value`, or an error that names the part that would not come back as it is."""
     steps = list(path)
     try:

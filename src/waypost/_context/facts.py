@@ -49,6 +49,7 @@ class Facts:
     def __init__(self, given: Iterable[Note] = (), omitted: dict[str, int] | None = None) -> None:
         self._kinds: dict[str, dict[str, Note]] = {}
         self.omitted = dict(omitted or {})
+        self.has_working_state = False  # files that were changed or seen alone are none
         self.add(given)
 
     def add(self, given: Iterable[Note]) -> None:
@@ -57,6 +58,8 @@ class Facts:
                 self.add(notes.ChangedFile(path).stored() for path in notes.ChangedFiles.of(note).paths)
             if note.kind not in _KINDS:
                 continue
+            if note.kind not in _ABOUT_FILES:
+                self.has_working_state = True
             named = self._kinds.setdefault(note.kind, {})
             name = _name_of(note)
             if notes.is_removal(note):
@@ -65,9 +68,6 @@ class Facts:
             if note.kind != notes.Rule.KIND:  # rules keep their order
                 named.pop(name, None)
             named[name] = note
-
-    def has_working_state(self) -> bool:
-        return not self._kinds.keys() <= _ABOUT_FILES
 
     def has(self, note: Note) -> bool:
         return self._kinds.get(note.kind, {}).get(_name_of(note)) == note

@@ -32,11 +32,12 @@ def dialect_of(message: Json) -> str | None:
 def calls_in(message: Json, reply: str = "", before: int = 0) -> list[ToolCall]:
     """The calls in one message from the model, numbered on from the `before` earlier ones of its reply."""
     for dialect in DIALECTS.values():
-        if found := dialect.calls_in(message):
-            return [
-                ToolCall(f"{reply}.{number}", provider_id, str(tool), args, dialect.name)
-                for number, (provider_id, tool, args) in enumerate(found, before + 1)
-            ]
+        calls = []
+        for provider_id, tool, args in dialect.calls_in(message):
+            before += 1
+            calls.append(ToolCall(f"{reply}.{before}", provider_id, str(tool), args, dialect.name))
+        if calls:
+            return calls
     return []
 
 
@@ -61,6 +62,8 @@ def text_of(message: Json) -> str:
 
 def refusal_in(message: Json) -> str:
     """What the model said in declining, if it did."""
+    if "refusal" not in message and type(message.get("content")) is not list:
+        return ""
     blocks = [block for block in dicts_in(message.get("content")) if block.get("type") == "refusal"]
     return text_in(message.get("refusal")) or text_in(blocks)
 

@@ -139,7 +139,7 @@ class Fold:
             return bool(self.undelivered())
         if self.origins[-1] != MODEL or progress.ending == "pause" or progress.asks:
             return True
-        return bool(self.undelivered())
+        return bool(progress.inbox and self.undelivered())
 
     def _at_rest(self) -> bool:
         return self.progress.answer is not None and len(self.messages) == self.progress.reply_at

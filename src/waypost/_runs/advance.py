@@ -48,7 +48,8 @@ def _before_model_speaks(session: Session) -> Steps[None]:
     session.ledger.refresh()
     if session.ledger.elsewhere:
         tell_of_other_branches(session)
-    _deliver(session)
+    if session.fold.progress.inbox:
+        _deliver(session)
     if has_beliefs or trigger.may_be_due(session):
         trigger.before_model_speaks(session)
         _deliver(session)

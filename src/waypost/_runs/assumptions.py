@@ -51,7 +51,7 @@ class _LastLook:
 
 def has_beliefs(session: Session) -> bool:
     """A plain transcript gets no notices of time away. Changed files alone are not working state."""
-    return hands_over(session) or bool(session.options.get("assumptions")) or session.draft.facts.has_working_state()
+    return hands_over(session) or bool(session.options.get("assumptions")) or session.draft.facts.has_working_state
 
 
 def _hold_id(name: str) -> str:

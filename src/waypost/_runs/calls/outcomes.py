@@ -45,7 +45,8 @@ def conclude(
 
 def stage_outcome(session: Session, call: ToolCall, pending: Pending | None, status: CallStatus, value: Any) -> Any:
     """Stage a call's result and, if `pending` has begun an outside effect, its ledger line. Returns the result."""
-    parts = content.result_parts(value, call.dialect) if call.dialect and status == "done" else None
+    may_have_media = type(value) is not str and bool(call.dialect) and status == "done"
+    parts = content.result_parts(value, call.dialect) if may_have_media else None
     if parts:
         parts = _shown_parts(session, parts)
         value = content.as_text(parts)

@@ -40,7 +40,8 @@ def append(session: Session, given: tuple[Any, ...]) -> None:
 def _checked(session: Session, given: tuple[Any, ...]) -> list[Json | Reply]:
     checked: list[Json | Reply] = []
     dialect = session.fold.setup.dialect
-    for message in map(_as_stored, given):
+    for each in given:
+        message = _as_stored(each)
         if reply := read_response(message):
             check_same_dialect(reply.dialect, dialect)
             dialect = reply.dialect

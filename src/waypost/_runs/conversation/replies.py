@@ -115,8 +115,10 @@ def _judge_bare_reply(session: Session, continues: bool) -> None:
     draft = session.draft
     progress = session.fold.progress
     messages = session.fold.messages[progress.reply_at :]
-    if refusal := "".join(map(refusal_in, messages)):
+    if refusal := refusal_in(messages[-1]):
         draft.add_setback("refused", refusal)
+    elif continues and progress.setback == "refused":
+        return  # an earlier item of this reply was the refusal
     elif draft.open_calls:
         draft.set_setback()
     elif kind := _only_unrunnable_call(session):

@@ -28,7 +28,7 @@ def read_user_content(session: Session, content: Any, what: str) -> list[Part]:
 
 def result_parts(value: Any, dialect: str) -> list[Part] | None:
     """None unless the tool has returned an image or a PDF, alone or in a list with text."""
-    parts = None if type(value) is str else parts_of(value, dialect)
+    parts = parts_of(value, dialect)
     return None if parts is None or is_text(parts) else parts
 
 

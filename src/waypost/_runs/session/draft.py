@@ -7,13 +7,14 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from waypost._base.secrets import Secrets
 from waypost._base.text import sendable
 from waypost._base.values import Edit, differences, freeze, patch, same
 from waypost._context.facts import Facts
-from waypost._dialects import DIALECTS, Json, Reply, ToolCall, user_message
+from waypost._dialects import DIALECTS, Json, Reply, ToolCall, calls_in, user_message
 from waypost._dialects.media import Media, Part
 from waypost._journal import extensions, markers
 from waypost._journal.extensions import Extension
@@ -41,7 +42,7 @@ from waypost._journal.records import (
 )
 from waypost._runs.session.memos import Memos
 from waypost._runs.session.spending import Spending
-from waypost._runs.session.state import edits_of, replace_in_place
+from waypost._runs.session.state import refuse_secrets, replace_in_place
 from waypost._storage.blobs import Batch
 from waypost._storage.database import FORMAT
 
@@ -57,7 +58,7 @@ class OpenRequest(NamedTuple):
     reasoning_from: int
 
 
-class Savepoint(NamedTuple):
+class Savepoint(Struct, frozen=True, gc=False):
     """Enough of a draft to take back an intent whose commit was refused."""
 
     pending: tuple[Pending, ...]
@@ -115,7 +116,11 @@ class Draft:
         return replace(self._record, progress=self.fold.progress)
 
     def edits(self) -> list[Edit]:
-        return edits_of(self.fold.state, self.state, self.secrets)
+        """Raises `UsageError` if one would store a secret. That cannot be redacted: state comes back exactly."""
+        edits = differences(self.fold.state, self.state, "state")
+        if edits and self.secrets.needles:
+            refuse_secrets(edits, self.state, self.secrets)
+        return edits
 
     def drop_state_changes(self) -> None:
         """Take `state` back to the last checkpoint, in place, so that the program's references into it hold."""
@@ -135,7 +140,8 @@ class Draft:
 
     def add_message(self, message: Json, origin: str) -> None:
         """Anyone's but the model's. Call `find_open_calls` afterwards if it may answer one."""
-        message = self.secrets.hide(message)
+        if self.secrets.needles:
+            message = self.secrets.hide(message)
         self.fold.add([message], origin)
         record = self._record
         if type(message.get("output") or message.get("content")) is list:
@@ -166,9 +172,12 @@ class Draft:
         fold.add(messages, origins)
         self._record.messages += messages
         self._record.origins += origins
-        if reply.prompt_tokens and name != "":
+        if reply.input_tokens and name != "":
             self.set_context_size(reply.prompt_tokens + reply.output_tokens)
-        self.open_calls = fold.open_calls()
+        if continues or name == "" or len(messages) != 1:
+            self.open_calls = fold.open_calls()
+        else:  # the usual reply, which needs no search for results
+            self.open_calls = calls_in(messages[0], progress.reply)
 
     def _start_reply(self, reply: Reply, name: str) -> None:
         progress = self.fold.progress
@@ -177,7 +186,7 @@ class Draft:
         progress.ending = _ENDINGS.get(reply.stop, "")
         progress.answer = None
         progress.container = reply.container
-        progress.prompt_tokens = reply.prompt_tokens
+        progress.prompt_tokens = reply.prompt_tokens if reply.input_tokens else 0
         if self.open_request:
             progress.prefix, progress.reasoning_from = self.open_request
             self.open_request = None
@@ -349,14 +358,17 @@ class Draft:
         if new.reason or new.args is not None:
             new = replace(new, reason=self.secrets.hide(new.reason), args=self.secrets.hide(new.args))
         progress = self.fold.progress
-        if self.pending(new.id):
+        if progress.pending and self.pending(new.id):
             progress.pending = tuple(new if pending.id == new.id else pending for pending in progress.pending)
         else:
             progress.pending += (new,)
 
     def drop_pending(self, id: str) -> None:
         progress = self.fold.progress
-        progress.pending = tuple([pending for pending in progress.pending if pending.id != id])
+        if len(progress.pending) == 1 and progress.pending[0].id == id:
+            progress.pending = ()
+        else:
+            progress.pending = tuple(pending for pending in progress.pending if pending.id != id)
 
     def hold(self, pending: Pending, why: Hold, reason: str) -> bool:
         """Make a call wait for a person. False if it was waiting for just that already."""
@@ -366,7 +378,8 @@ class Draft:
 
     def add_effect(self, line: Effect, business: str = "") -> None:
         """A line of the ledger. One with a business key can be found by it."""
-        line.result = self.secrets.hide(line.result)
+        if line.result is not None:
+            line.result = self.secrets.hide(line.result)
         self._record.effects.append(line)
         if business:
             self.marks.append(business)
@@ -471,6 +484,8 @@ class Draft:
         """The record as it is to be stored. It stays staged until `committed`."""
         record = self._record
         progress = self.fold.progress
+        if self._spending.to_price:
+            self.price_replies()
         usual_status, progress.resume_at = self._standing()
         progress.status = status or usual_status
         record.seq = seq

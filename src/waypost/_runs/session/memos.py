@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 T = TypeVar("T")
 
 
-class Memos:
+class Memos(dict[type[Any], Any]):
     """`memos[SomeClass]` is the one instance of that class here, made with no arguments at its first use."""
 
-    def __init__(self) -> None:
-        self._kept: dict[type[Any], Any] = {}
-
-    def __getitem__(self, kind: type[T]) -> T:
-        if kind not in self._kept:
-            self._kept[kind] = kind()
-        memo: T = self._kept[kind]
+    def __missing__(self, kind: type[T]) -> T:
+        memo: T = self.setdefault(kind, kind())
         return memo
 
-    def __setitem__(self, kind: type[T], memo: T) -> None:
-        self._kept[kind] = memo
+    if TYPE_CHECKING:  # a turn looks up many, and dict's own method is far quicker
+
+        def __getitem__(self, kind: type[T]) -> T: ...

@@ -7,9 +7,10 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from blake3 import blake3
+from msgspec import Struct
 
 from waypost._base import faults
 from waypost._base.codec import encode
@@ -43,7 +44,7 @@ T = TypeVar("T")
 _MOST_NOTED_PATHS = 100
 
 
-class Saved(NamedTuple):
+class Saved(Struct, frozen=True, gc=False):
     """The last checkpoint, or where this owner came in."""
 
     time: float
@@ -167,15 +168,23 @@ class Session:
             kin: Commit only if the ledger is still as it was read.
             parent: The checkpoint that this one goes on from, if that is not the last.
         """
-        self.check_open()
+        if self.closed:
+            self.check_open()
         draft = self.draft
         edits = draft.edits() if state else []
-        draft.price_replies()
         if self.workspace or self.fold.progress.tree:
             self._stage_files(kind, snapshot=files)
         record = draft.seal(self.seq + 1, kind, status, reason, label, edits)
         extras = self._extras(record, parent)
-        self._store(record, extras, kin)
+        if faults.armed:
+            faults.reach(f"{kind}.before")
+        try:
+            self._append(record, extras, kin)
+        except Swept:
+            self._store_blobs_afresh()
+            self._append(record, extras, kin)
+        if faults.armed:
+            faults.reach(f"{kind}.after")
         if extras:
             self.batch.clear()
         draft.committed(self.owner)
@@ -222,21 +231,18 @@ class Session:
             title = sendable((self.fold.setup.goal or "")[:200]).replace("\0", " ")
         return Extras(self.batch, marks, is_anchor, parent, title, FORMAT if self.draft.kept_media else FIRST_FORMAT)
 
-    def _store(self, record: Record, extras: Extras | None, kin: int | None) -> None:
-        if faults.armed:
-            faults.reach(f"{record.kind}.before")
-        try:
-            self._append(record, extras, kin)
-        except Swept:
-            self._store_blobs_afresh()
-            self._append(record, extras, kin)
-        if faults.armed:
-            faults.reach(f"{record.kind}.after")
-
     def _append(self, record: Record, extras: Extras | None, kin: int | None) -> None:
         frame, crc, body = self._writer.pack(record, extras is not None and extras.anchor)
         progress = self.fold.progress
-        row = (frame, crc, record.time, progress.turn, progress.status, body, progress.known_cost)
+        row = (
+            frame,
+            crc,
+            record.time,
+            progress.turn,
+            progress.status,
+            body,
+            progress.known_cost if progress.cost else None,
+        )
         self.storage.catalog.append(self.run, self.lease.token, record.seq, row, extras, kin)
 
     def _store_blobs_afresh(self) -> None:
@@ -253,7 +259,7 @@ class Session:
         return bool(self.stop.reason) or (deadline is not None and time.time() >= deadline)
 
     def pause_if_stopping(self) -> None:
-        if self.is_stopping():
+        if (self.stop.reason or self.fold.setup.deadline) and self.is_stopping():
             self.pause(self.stop.reason or "its deadline has passed")
 
     def pause(self, reason: str, next_step: str = "Resume it to carry on") -> NoReturn:

@@ -14,15 +14,15 @@ class Spending:
         self.asked_model = ""  # for a reply whose own name for its model has no price
         self.base_url: str | None = None
         self.unpriced_model: str | None = None  # that of the last reply, if it had no price
-        self._to_price: list[Reply] = []
+        self.to_price: list[Reply] = []
 
     def count(self, progress: Progress, reply: Reply) -> None:
         has_tokens = progress.input_tokens or progress.output_tokens
-        if has_tokens and not (progress.cost or self._to_price):
+        if has_tokens and not (progress.cost or self.to_price):
             progress.unpriced = True  # as for replies from before costs were recorded
         progress.input_tokens += reply.input_tokens
         progress.output_tokens += reply.output_tokens
-        self._to_price.append(reply)
+        self.to_price.append(reply)
 
     def correct(self, progress: Progress, counted: Reply, now: Reply) -> None:
         progress.input_tokens += now.input_tokens - counted.input_tokens
@@ -39,8 +39,8 @@ class Spending:
         self.unpriced_model = model
 
     def price(self, progress: Progress) -> None:
-        while self._to_price:
-            reply = self._to_price.pop(0)
+        while self.to_price:
+            reply = self.to_price.pop(0)
             cost = self._cost_of(reply)
             if cost is None:
                 self.count_unpriced(progress, reply.model)

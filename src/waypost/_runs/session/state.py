@@ -6,7 +6,7 @@ from typing import Any
 
 from waypost._base.errors import UsageError
 from waypost._base.secrets import Secrets
-from waypost._base.values import SET, SPLICE, Edit, differences, spell
+from waypost._base.values import SET, SPLICE, Edit, spell
 
 
 def replace_in_place(state: dict[Any, Any], new: dict[Any, Any]) -> None:
@@ -17,21 +17,13 @@ def replace_in_place(state: dict[Any, Any], new: dict[Any, Any]) -> None:
         state.update(new)
 
 
-def edits_of(saved: dict[Any, Any], state: dict[Any, Any], secrets: Secrets) -> list[Edit]:
-    """Raises `UsageError` if one would store a secret. It cannot be redacted: state comes back exactly."""
-    edits = differences(saved, state, "state")
-    if secrets.needles:
-        for edit in edits:
-            _refuse_secrets(edit, state, secrets)
-    return edits
-
-
-def _refuse_secrets(edit: Edit, state: dict[Any, Any], secrets: Secrets) -> None:
-    verb, path, _ = edit
-    inner = secrets.locate({path[-1]: _new_content(edit, state)})
-    if inner is not None:
-        where = spell("state", [*path[:-1], *(inner if verb == SET else inner[:1])])
-        raise UsageError(f"Cannot store {where}: it holds a secret. Pass secrets in `deps`, which is not stored.")
+def refuse_secrets(edits: list[Edit], state: dict[Any, Any], secrets: Secrets) -> None:
+    for edit in edits:
+        verb, path, _ = edit
+        inner = secrets.locate({path[-1]: _new_content(edit, state)})
+        if inner is not None:
+            where = spell("state", [*path[:-1], *(inner if verb == SET else inner[:1])])
+            raise UsageError(f"Cannot store {where}: it holds a secret. Pass secrets in `deps`, which is not stored.")
 
 
 def _new_content(edit: Edit, state: dict[Any, Any]) -> Any:
