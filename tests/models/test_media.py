@@ -105,16 +105,15 @@ def test_a_message_with_an_image_waits_for_the_open_call_across_a_restart(store)
     assert blocks[1]["source"]["data"] == encoded(image)
 
 
-def test_after_a_handover_the_model_can_fetch_the_users_image(store):
+@pytest.mark.parametrize(("tool", "parameter"), [("recall", "query"), ("read_output", "ref")])
+def test_after_a_handover_the_model_can_fetch_the_users_image(store, tool, parameter):
     image = png()
     with store.run("r", goal="Fix the page.", dialect="anthropic") as run:
         run.send(["Like this.", Media(image)])
         run.handover()
 
     def fetch(request):
-        return response(
-            "anthropic", calls=[("recall", {"query": re.search(r"output:\w+", str(request["messages"]))[0]})]
-        )
+        return response("anthropic", calls=[(tool, {parameter: re.search(r"output:\w+", str(request["messages"]))[0]})])
 
     model = Canned("anthropic", fetch, response("anthropic", "Seen."))
     Agent(model, store=store).run("r")
@@ -132,3 +131,8 @@ def test_what_no_provider_takes_is_refused_from_the_user_and_described_from_a_to
         run.append(response("openai", calls=[("hear", {})]))
         run.advance([waypost.tool(name="hear")(lambda: Media(b"la la", "audio/wav"))])
     assert "audio/wav that is not a PNG" in str(store.read("r").messages[-1])
+
+
+@pytest.mark.parametrize("data", [b"RIFF\x24\0\0\0WAVEfmt " + bytes(40), b"GIF89a is a format.", b"%PDF is another."])
+def test_a_first_word_does_not_make_an_image(data):
+    assert Media(data).media_type == "application/octet-stream"

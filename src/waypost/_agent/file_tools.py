@@ -16,6 +16,7 @@ from waypost._effects.tools import AnyTool, Call, Tool, tool
 from waypost._runs.access import session_of
 from waypost._runs.api.views import read_output as stored_output
 from waypost._runs.handover.window import result_limit
+from waypost._runs.session.content import stored_media
 
 _PAGE_CHARACTERS = 20_000
 _MOST_ANTHROPIC_IMAGE_BYTES = (5 << 20) * 3 // 4  # its limit is 5 MB of base64
@@ -158,9 +159,12 @@ def _edited(text: str, old: str, new: str, shown: str, *, replace_all: bool) -> 
 
 
 @tool(effect="read")
-def read_output(call: Call, ref: str, start: int = 0) -> str:
+def read_output(call: Call, ref: str, start: int = 0) -> str | Media:
     """Read more of a tool result that was shown in part, from character `start`. `ref` is its output:... name."""
     session = session_of(call)
+    with session.lock:
+        if media := stored_media(session, ref):
+            return media
     try:
         text = stored_output(session.batch, ref).decode(errors="backslashreplace")
     except UsageError as error:

@@ -12,6 +12,7 @@ from waypost._dialects.intake import parts_of, user_parts
 from waypost._dialects.media import Media, Part, pointer
 from waypost._runs.session.session import Session
 from waypost._storage.blobs import ref_of
+from waypost._storage.database import FIRST_FORMAT
 
 
 def _dialect(session: Session) -> str | None:
@@ -64,7 +65,7 @@ def as_message(session: Session, parts: list[Part]) -> Json:
 def stored_media(session: Session, reference: str) -> Media | None:
     """The image or PDF of this branch's history that a pointer names."""
     wanted = re.search(r"output:([0-9a-f]{66})", reference)
-    if wanted is None:
+    if wanted is None or session.fold.setup.versions.get("format") == str(FIRST_FORMAT):  # such a run has none
         return None
     for record in session.records(whole=True):
         for media in record.media:
