@@ -1,0 +1,145 @@
+"""The rules that every loop keeps, ours or a framework's. A new adapter needs a driver in support/drivers.py.
+
+These run in one process, with an exception where a crash would be. test_kills.py has the real kills.
+"""
+
+import pkgutil
+from pathlib import Path
+
+import pytest
+
+import waypost
+import waypost.integrations
+from support.drivers import DRIVERS, RUN, current_key
+from support.server import Failure, unpaired
+from waypost.testing import Reply
+
+# Each other module of waypost.integrations must have a driver.
+WITHOUT_A_LOOP = {
+    "claude_agent": "Claude Code runs its tools in another process, and the manual says that it has no ledger",
+    "mcp": "it gives tools to our own loop",
+    "otel": "it only listens",
+    "transcripts": "it only converts",
+}
+
+
+@pytest.fixture(params=DRIVERS)
+def drive(request, store):
+    def start(*tools, effects=None, **options):
+        return DRIVERS[request.param](store, list(tools), effects or {}, **options)
+
+    return start
+
+
+def pay_then_report(prompt):
+    return prompt.results[-1] if prompt.results else Reply("", [("pay", {"amount": 5})])
+
+
+@pytest.fixture
+def model(serve):
+    return serve(pay_then_report)
+
+
+def payer(*errors):
+    """A tool that pays and then raises the next of `errors`, and the list of the keys that it paid with."""
+    keys = []
+
+    def pay(amount: int) -> str:
+        """Pay."""
+        keys.append(current_key())
+        if len(keys) <= len(errors):
+            raise errors[len(keys) - 1]
+        return f"paid {amount}"
+
+    return pay, keys
+
+
+def held(drive, *tools, **options):
+    with pytest.raises(waypost.RunWaiting) as waiting:
+        drive(*tools, **options)
+    (hold,) = waiting.value.holds
+    return hold
+
+
+def test_every_adapter_that_runs_tools_has_a_driver():
+    folder = Path(waypost.integrations.__file__).parent
+    adapters = {module.name for module in pkgutil.iter_modules([folder]) if not module.name.startswith("_")}
+    driven = {name.partition("-")[0] for name in DRIVERS}
+    assert adapters - driven - {"langgraph"} == WITHOUT_A_LOOP.keys()  # test_langgraph_middleware.py has its rules
+
+
+def test_an_answered_input_makes_no_new_effect_and_no_new_request(drive, model, store):
+    pay, keys = payer()
+    assert [drive(pay), drive(pay)] == ["paid 5", "paid 5"]
+    assert (len(keys), len(model.requests), store.read(RUN).status) == (1, 2, "done")
+
+
+def test_a_finished_effect_outlives_a_failure_of_the_model(drive, serve, store):
+    down = [True]
+    serve(lambda prompt: Failure(401) if prompt.results and down else pay_then_report(prompt))
+    pay, keys = payer()
+    with pytest.raises(Exception, match="401"):
+        drive(pay)
+    assert store.read(RUN).status != "done"
+    down.clear()
+    assert (drive(pay), len(keys)) == ("paid 5", 1)
+
+
+def test_an_exception_after_an_effect_is_a_doubt_until_a_person_settles_it(drive, model, store):
+    pay, keys = payer(ConnectionResetError())
+    hold = held(drive, pay)
+    assert (hold.status, hold.tool, hold.args) == ("in_doubt", "pay", {"amount": 5})
+    assert held(drive, pay).id == hold.id
+    store.resolve(RUN, hold.id, done="it landed")
+    assert (drive(pay), len(keys), len(model.requests)) == ("it landed", 1, 2)
+    assert unpaired(store.read(RUN).messages) is None
+
+
+def test_an_idempotent_call_is_tried_again_with_the_same_key(drive, model):
+    pay, keys = payer(ConnectionResetError())
+    assert drive(pay, effects={"pay": "idempotent"}) == "paid 5"
+    assert keys == [keys[0], keys[0]]
+
+
+def test_reconcile_settles_a_doubt(drive, model):
+    pay, keys = payer(ConnectionResetError())
+    assert drive(pay, effects={"pay": {"reconcile": lambda amount: f"found {amount}"}}) == "found 5"
+    assert len(keys) == 1
+
+
+def test_a_tool_that_knows_that_nothing_happened_tells_the_model(drive, model):
+    pay, keys = payer(waypost.ToolFailed("No funds."))
+    assert "No funds." in drive(pay)
+    assert len(keys) == 1
+
+
+def test_a_call_that_needs_approval_runs_only_after_it(drive, model, store):
+    pay, keys = payer()
+    effects = {"pay": {"approve": True}}
+    hold = held(drive, pay, effects=effects)
+    assert (hold.status, keys) == ("needs_approval", [])
+    store.approve(RUN, hold.id)
+    assert (drive(pay, effects=effects), len(keys)) == ("paid 5", 1)
+
+
+def test_a_denied_call_never_runs(drive, model, store):
+    pay, keys = payer()
+    effects = {"pay": {"approve": True}}
+    store.deny(RUN, held(drive, pay, effects=effects).id, reason="Too much.")
+    assert "Too much." in drive(pay, effects=effects)
+    assert keys == []
+
+
+def test_a_budget_pauses_the_run_and_a_larger_one_carries_it_on(drive, model, store):
+    pay, keys = payer()
+    with pytest.raises(waypost.RunPaused):
+        drive(pay, budget=waypost.Budget(turns=1))
+    assert store.read(RUN).status == "paused"
+    assert (drive(pay, budget=waypost.Budget(turns=5)), len(keys), len(model.requests)) == ("paid 5", 1, 2)
+
+
+def test_after_a_rewind_a_repeat_is_held(drive, model, store):
+    pay, keys = payer()
+    drive(pay)
+    store.rewind(RUN, "turn:0")
+    assert (held(drive, pay).status, len(keys)) == ("repeat", 1)
