@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec import Struct
 
-from waypost._base.errors import Terminated
+from waypost._base.errors import RunPaused, RunWaiting, Terminated, ToolFailed
 from waypost._effects.tools import TimeLimit
 
 if TYPE_CHECKING:
@@ -37,6 +37,27 @@ class Outcome(Struct, gc=False):
     error: BaseException | None = None
     timed_out: bool = False
     still_running: bool = False  # Python cannot stop a thread
+
+
+def halt_in(error: BaseException | None) -> RunWaiting | RunPaused | None:
+    """The hold or pause that a function raised: bare, in a task group's errors, or as the cause of a wrapper's.
+
+    It is not that function's failure, and must reach whoever drives the run.
+    """
+    errors = [error]
+    for each in errors:
+        if isinstance(each, RunWaiting | RunPaused):
+            return each
+        if each is None or isinstance(each, ToolFailed):  # the tool has dealt with it
+            continue
+        inner = each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+        errors += [other for other in (*inner, each.__cause__) if other not in errors]
+    return None
+
+
+def raise_halt(outcome: Outcome) -> None:
+    if halt := halt_in(outcome.error):
+        raise halt
 
 
 def on_thread(function: Callable[[], T]) -> Future[T]:
@@ -149,6 +170,8 @@ async def invoke_async(invocation: Invocation) -> Outcome:
         await asyncio.wait([task], timeout=min(_GRACE_SECONDS, invocation.timeout or 0))
         if invocation.is_effect and task.done() and not task.cancelled() and not task.exception():
             return Outcome(task.result(), timed_out=True)  # an effect's late result is still the truth
+        if task.done() and not task.cancelled() and halt_in(task.exception()):
+            return Outcome(error=task.exception(), timed_out=True)
         error = TimeoutError(f"no result within the time limit of {invocation.timeout:g} s")
         return Outcome(error=error, timed_out=True, still_running=not task.done())
     finally:

@@ -17,7 +17,7 @@ from waypost._base.errors import ToolFailed, UsageError, describe
 from waypost._context.facts import quote
 from waypost._context.state_file import working_summary
 from waypost._dialects import ToolCall
-from waypost._effects.invoke import Invocation, Outcome
+from waypost._effects.invoke import Invocation, Outcome, raise_halt
 from waypost._effects.results import as_data
 from waypost._effects.tools import is_async
 from waypost._journal import markers
@@ -81,6 +81,7 @@ def _look(session: Session, name: str) -> Steps[tuple[Any, str]]:
     if check is None:
         return None, "this program gives no check for it"
     (outcome,) = yield [Invocation(check, {}, is_async=is_async(check))]
+    raise_halt(outcome)
     if outcome.error:
         return None, f"its check failed with {describe(outcome.error, session.secrets.hide):.300}"
     return _comparable(session, outcome.value), ""
@@ -244,6 +245,7 @@ def _read_again(session: Session, idle: float) -> Steps[list[str]]:
         outcome = Outcome(error=ToolFailed(job.facts.problem))
         if not job.facts.problem:
             (outcome,) = yield [job.invocation(session)]
+            raise_halt(outcome)
         if outcome.error:
             problem = describe(outcome.error, session.secrets.hide)
             changes.append(f"- {reading.text} could not be read again: {quote(problem, 300)}")

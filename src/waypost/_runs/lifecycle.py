@@ -284,9 +284,9 @@ def _record_stop(session: Session, error: BaseException) -> None:
 def _record_error(session: Session, error: Exception) -> None:
     session.reload()
     reason = f"{describe(error, session.secrets.hide):.2000}"
-    if not isinstance(error, RunWaiting):
+    if not isinstance(error, RunWaiting | RunPaused):
         session.commit("failure", files=False, status="failed", reason=reason)
-    elif error.run != session.run.id:  # one that a tool drives
+    elif isinstance(error, RunPaused) or error.run != session.run.id:  # it came out of a tool
         session.commit("pause", files=False, status="paused", reason=reason)
     elif session.fold.progress.status != "waiting":  # the hold is one that an earlier owner committed
         session.commit("hold", files=False)

@@ -15,7 +15,7 @@ from waypost._base.values import LEAVES
 from waypost._dialects import ToolCall
 from waypost._effects.access import new_call, signature_of
 from waypost._effects.decide import CallFacts
-from waypost._effects.invoke import Invocation, Outcome
+from waypost._effects.invoke import Invocation, Outcome, raise_halt
 from waypost._effects.toolkit import Toolkit
 from waypost._effects.tools import AnyTool, BadArguments, Call, TimeLimit, is_async
 from waypost._runs.session.events import tell
@@ -77,6 +77,7 @@ class CallJob:
         context, limit = self._context(session)
         arguments = signature_of(self.tool).for_hook(hook, self._fresh_arguments(), context)
         (outcome,) = yield [Invocation(hook, arguments, limit, self.tool.timeout, is_async(hook))]
+        raise_halt(outcome)
         return outcome
 
 

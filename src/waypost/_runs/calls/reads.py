@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from waypost._base.errors import describe
 from waypost._effects.access import asks_user
-from waypost._effects.invoke import Outcome
+from waypost._effects.invoke import Outcome, halt_in
 from waypost._effects.toolkit import Toolkit
 from waypost._runs.calls.job import CallJob, Steps, job_for
 from waypost._runs.calls.outcomes import stage_outcome
@@ -34,9 +34,15 @@ def read_together(session: Session, toolkit: Toolkit, first: CallJob) -> Steps[l
     checkpoint_if_due(session, now=is_risky)
     outcomes = yield [job.invocation(session) for job in jobs]
     reads = list(zip(jobs, outcomes, strict=True))
+    halts = []
     for job, outcome in reads:
-        if outcome.error:
-            stage_outcome(session, job.call, None, "failed", describe(outcome.error, session.secrets.hide))
-        else:
+        if outcome.error is None:
             stage_outcome(session, job.call, None, "done", outcome.value)
+        elif halt := halt_in(outcome.error):
+            halts.append(halt)
+        else:
+            stage_outcome(session, job.call, None, "failed", describe(outcome.error, session.secrets.hide))
+    if halts:
+        checkpoint_if_due(session, now=True)  # so that a resume makes this very call again
+        raise halts[0]
     return reads

@@ -7,12 +7,12 @@ from functools import partial
 from typing import Any
 
 from waypost._base import faults
-from waypost._base.errors import RunWaiting, ToolFailed, UsageError, describe
+from waypost._base.errors import ToolFailed, UsageError, describe
 from waypost._base.retry import backoff
 from waypost._dialects import ToolCall
 from waypost._effects.access import is_unheld, signature_of
 from waypost._effects.decide import Verb, decide, inherit
-from waypost._effects.invoke import Invocation, Outcome
+from waypost._effects.invoke import Invocation, Outcome, halt_in
 from waypost._effects.ledger import Known
 from waypost._effects.results import as_data
 from waypost._effects.tools import OUTSIDE, AnyTool
@@ -197,10 +197,10 @@ def _attempt(session: Session, job: CallJob, number: int) -> Steps[Settled | Non
     error = outcome.error
     if error is None:
         return conclude(session, job.call, pending, "done", outcome.value)
-    if isinstance(error, RunWaiting):  # from an effect that the tool itself performed
+    if halt := halt_in(error):  # from an effect that the tool itself performed, or a run that it drives
         if pending and pending.stage == "running":
-            interrupt_now(session, pending)
-        raise error
+            interrupt_now(session, pending, disturbed=_other_work(session, outcome))
+        raise halt
     why = describe(error, session.secrets.hide)
     if isinstance(error, ToolFailed) or _effect_class(job) not in OUTSIDE:
         if outcome.still_running:
@@ -214,13 +214,16 @@ def _attempt(session: Session, job: CallJob, number: int) -> Steps[Settled | Non
     return None
 
 
-def _record_unknown_outcome(session: Session, pending: Pending, outcome: Outcome, why: str, *, is_last: bool) -> None:
-    busy = ""
+def _other_work(session: Session, outcome: Outcome) -> str:
+    """Why the files and the state may be changing still, now that an attempt has ended."""
     if outcome.still_running:
-        busy = "it is still running"
-    elif len(session.running) > 1:
-        busy = "another call is running"
-    else:
+        return "it is still running"
+    return "another call is running" if len(session.running) > 1 else ""
+
+
+def _record_unknown_outcome(session: Session, pending: Pending, outcome: Outcome, why: str, *, is_last: bool) -> None:
+    busy = _other_work(session, outcome)
+    if not busy:
         session.draft.drop_state_changes()
     if is_last:
         why += f" on attempt {ATTEMPTS}"
