@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from waypost._agent.file_access import MAX_FILE_BYTES, SIGNATURES, Listing
+from waypost._base.descriptors import reading
 from waypost._base.errors import ToolFailed
 from waypost._base.text import clip
 from waypost._workspace.restore import PARTIAL
@@ -98,7 +99,8 @@ def _read(file: Path, shown: str) -> bytes | None:
         _check_regular(status, shown)
         if status.st_size > MAX_FILE_BYTES:
             raise ToolFailed(f"{shown} is over {MAX_FILE_BYTES >> 20} MB. Use the shell for it.")
-        return file.read_bytes()
+        with reading(file) as opened:
+            return opened.read()
     except FileNotFoundError:
         return None
     except OSError as error:

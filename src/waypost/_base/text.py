@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 from functools import cache
 
+from waypost._base.descriptors import reading
 from waypost._base.errors import UsageError
 
 MAX_TEXT_FILE = 64 << 20
@@ -72,7 +73,7 @@ def _utf16_of_start(start: bytes) -> str | None:
 def read_typed(path: str | os.PathLike[str], what: str, limit: int = MAX_TEXT_FILE) -> str:
     """Read a file that a person wrote; `what` names it in errors."""
     try:
-        with open(path, "rb") as file:
+        with reading(path) as file:
             data = file.read(limit + 1)
         if len(data) > limit:
             raise UsageError(f"The {what} {path} is over the limit of {limit >> 20} MB. Name a smaller file.")

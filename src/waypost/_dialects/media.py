@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple, Self
 
+from waypost._base.descriptors import reading
 from waypost._base.errors import UsageError
 from waypost._dialects.blocks import Json
 
@@ -58,7 +59,7 @@ class Media:
     def from_path(cls, path: str | os.PathLike[str]) -> Self:
         """Read the image or PDF in the file `path`. Raises `UsageError` if a model could not be given it."""
         try:
-            with open(path, "rb") as file:
+            with reading(path) as file:
                 data = file.read(MAX_MEDIA_BYTES + 1)
         except OSError as error:
             raise UsageError(f"Cannot read {os.fspath(path)}: {error.strerror}. Check the path.") from None

@@ -7,8 +7,9 @@ import os
 import stat
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
+from waypost._base import descriptors
 from waypost._base.secrets import as_in
 from waypost._storage.blobs import WHOLE, Batch
 from waypost._workspace.trees import FILE, LEFT_OUT, TreeEntry
@@ -30,6 +31,25 @@ def stamp(status: os.stat_result) -> Stamp:
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
+def status_of(path: bytes, at: int | None = None) -> os.stat_result | None:
+    """None if there is no such path. A link is not followed."""
+    try:
+        return os.lstat(path, dir_fd=at)
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG):
+            raise
+        return None
+
+
+def has_content(descriptor: int, chunks: Iterable[bytes]) -> bool:
+    position = 0
+    for chunk in chunks:
+        if os.pread(descriptor, len(chunk), position) != chunk:
+            return False
+        position += len(chunk)
+    return position == os.fstat(descriptor).st_size
+
+
 def _is_settled(status: os.stat_result, now: int) -> bool:
     """A file changed within the clock's grain can change again and keep its stamp."""
     grain = 20_000_000 if status.st_ctime_ns % 1_000_000_000 else 2_000_000_000
@@ -47,12 +67,12 @@ def unreadable(name: bytes, error: OSError) -> TreeEntry | None:
 
 def open_inside(root: bytes, path: bytes, flags: int) -> int:
     """A process in a sandbox may swap a folder for a link during a scan. What that leads to is treated as gone."""
-    descriptor = os.open(root + path, flags)
+    descriptor = descriptors.borrow(root + path, flags)
     try:
         if sys.platform == "linux" and not (os.readlink(b"/proc/self/fd/%d" % descriptor) + b"/").startswith(root):
             raise FileNotFoundError(errno.ENOENT, "it leads outside the workspace")
     except OSError:
-        os.close(descriptor)
+        descriptors.release(descriptor)
         raise
     return descriptor
 
@@ -136,4 +156,4 @@ def _read_file(
     except OSError as error:
         return unreadable(name, error), None, None
     finally:
-        os.close(descriptor)
+        descriptors.release(descriptor)

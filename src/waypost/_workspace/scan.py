@@ -8,15 +8,18 @@ from collections.abc import Callable, Iterator, Sequence
 
 from msgspec import Struct
 
+from waypost._base.descriptors import SMALLEST_PAGE
 from waypost._storage.blobs import Batch
-from waypost._workspace.files import Stamp, list_folder, read_files, stamp, unreadable
-from waypost._workspace.trees import FIFO, FOLDER, LEFT_OUT, LINK, MAX_DEPTH, TreeEntry, encode_listing
+from waypost._workspace import databases
+from waypost._workspace.files import Stamp, list_folder, read_files, stamp, status_of, unreadable
+from waypost._workspace.trees import FIFO, FILE, FOLDER, LEFT_OUT, LINK, MAX_DEPTH, TreeEntry, encode_listing
 from waypost._workspace.watch import Watcher
 
 IGNORED = b"ignored"
 SPECIAL = b"a socket or device"
 _GROUP_FILES = 128
 _GROUP_BYTES = 2 << 20
+_DATABASE_ATTEMPTS = 8
 
 Hints = dict[bytes, "Hints"]  # the names to look at in a folder, and under each
 
@@ -49,6 +52,7 @@ class Scan:
         self._distrusted = distrusted
         self._unread: list[tuple[Node, bytes, int]] = []
         self._touched: list[tuple[Node, Node | None, bytes, int]] = []
+        self._databases: dict[bytes, tuple[Node, Stamp | None]] = {}  # what may be one, and its stamp as listed
         self.seen = 0
         self.linked: set[bytes] = set()  # files with several names: a write through another sends no event here
         self.unsteady: set[bytes] = set()  # files whose stamp cannot be trusted yet
@@ -58,6 +62,8 @@ class Scan:
         if self._look_in(root, b"", hints):
             self._touched.append((root, None, b"", 0))
         self._read()
+        for path, (node, listed) in self._databases.items():
+            self._settle_database(node, path, listed)
         for node, parent, name, mode in self._touched:  # children come before their parents
             node.ref = self._batch.put(encode_listing([node.entries[key] for key in sorted(node.entries)]))
             if parent:
@@ -95,14 +101,7 @@ class Scan:
         if reason := self._why_left_out(path, is_folder):
             return self._set(node, prefix, name, TreeEntry(name, LEFT_OUT, ref=reason))
         if stat.S_ISREG(mode):
-            if self._watcher:
-                self._watcher.watch_file(self._root + path, path)
-            if status.st_nlink > 1:
-                self.linked.add(path)
-            if node.stamps.get(name) == stamp(status) and path not in self._distrusted:
-                return False
-            self._unread.append((node, path, status.st_size))
-            return True
+            return self._look_at_file(node, prefix, name, status)
         if is_folder:
             return self._look_at_folder(node, prefix, name, status, hints)
         if stat.S_ISLNK(mode):
@@ -110,6 +109,22 @@ class Scan:
         if stat.S_ISFIFO(mode):
             return self._set(node, prefix, name, TreeEntry(name, FIFO, stat.S_IMODE(mode)))
         return self._set(node, prefix, name, TreeEntry(name, LEFT_OUT, ref=SPECIAL))
+
+    def _look_at_file(self, node: Node, prefix: bytes, name: bytes, status: os.stat_result) -> bool:
+        path = prefix + name
+        if self._watcher:
+            self._watcher.watch_file(self._root + path, path)
+        if status.st_nlink > 1:
+            self.linked.add(path)
+        if node.stamps.get(name) == stamp(status) and path not in self._distrusted:
+            return False
+        self._unread.append((node, path, status.st_size))
+        if name.endswith(databases.LOGS):
+            main = databases.main_file(name)
+            self._databases.setdefault(prefix + main, (node, node.stamps.get(main)))
+        elif status.st_size and not status.st_size % SMALLEST_PAGE:
+            self._databases[path] = (node, stamp(status))
+        return True
 
     def _look_at_folder(
         self, node: Node, prefix: bytes, name: bytes, status: os.stat_result, hints: Hints | None
@@ -154,17 +169,45 @@ class Scan:
         if group:
             yield group
 
-    def _read(self) -> None:
-        def read(group: list[tuple[Node, bytes]]) -> None:
-            found = read_files(self._root, [path for _, path in group], self._batch, self._needles)
-            for (node, path), (entry, mark) in zip(group, found, strict=True):
-                folder, slash, name = path.rpartition(b"/")
-                self._set(node, folder + slash, name, entry)
-                if mark:
-                    node.stamps[name] = mark
-                elif entry:
-                    self.unsteady.add(path)
+    def _settle_database(self, node: Node, path: bytes, listed: Stamp | None) -> None:
+        """A database fits its logs only if it held still while they were read. If it did not, read them all again."""
+        if self._why_left_out(path, False):
+            return
+        logs = [path + ending for ending in databases.LOGS if not self._why_left_out(path + ending, False)]
+        has_every_log = all(os.path.basename(log) in node.entries or not self._stamp_now(log) for log in logs)
+        if (has_every_log and self._stamp_now(path) == listed) or not databases.is_database(self._root + path):
+            return
+        for _ in range(_DATABASE_ATTEMPTS):
+            before = self._stamp_now(path)
+            self._read_group([(node, path)])
+            for log in logs:
+                if self._stamp_now(log):
+                    self._read_group([(node, log)])
+                else:
+                    self._forget_file(node, os.path.basename(log))
+            if self._stamp_now(path) == before:
+                return
 
+    def _stamp_now(self, path: bytes) -> Stamp | None:
+        """None unless it is a regular file."""
+        status = status_of(self._root + path)
+        return stamp(status) if status and stat.S_ISREG(status.st_mode) else None
+
+    def _forget_file(self, node: Node, name: bytes) -> None:
+        if name in node.entries and node.entries[name].kind == FILE:
+            self._set(node, b"", name, None)
+
+    def _read_group(self, group: list[tuple[Node, bytes]]) -> None:
+        found = read_files(self._root, [path for _, path in group], self._batch, self._needles)
+        for (node, path), (entry, mark) in zip(group, found, strict=True):
+            folder, slash, name = path.rpartition(b"/")
+            self._set(node, folder + slash, name, entry)
+            if mark:
+                node.stamps[name] = mark
+            elif entry:
+                self.unsteady.add(path)
+
+    def _read(self) -> None:
         # Threads pay only where hashing and compression outweigh the system calls, which fight over the GIL.
         heavy: list[list[tuple[Node, bytes]]] = []
         light: list[list[tuple[Node, bytes]]] = []
@@ -175,15 +218,15 @@ class Scan:
                 light.append(group)
         if len(heavy) < 2:
             for group in heavy + light:
-                read(group)
+                self._read_group(group)
             return
         from concurrent.futures import ThreadPoolExecutor
 
         pool = ThreadPoolExecutor(min(4, os.cpu_count() or 1), "waypost-snapshot")
         try:
-            results = pool.map(read, heavy)
+            results = pool.map(self._read_group, heavy)
             for group in light:
-                read(group)
+                self._read_group(group)
             list(results)
         finally:
             pool.shutdown(cancel_futures=True)

@@ -11,12 +11,13 @@ from pathlib import Path
 
 import msgspec
 
+from waypost._base.descriptors import close_released
 from waypost._base.errors import UsageError, WaypostError, warn
 from waypost._base.machine import own_output_files, private_opener
 from waypost._base.secrets import Secrets
 from waypost._base.text import name_some, read_typed
 from waypost._storage.blobs import HASH_BYTES, Batch
-from waypost._workspace.files import SECRET
+from waypost._workspace.files import SECRET, Stamp
 from waypost._workspace.scan import IGNORED, SPECIAL, Node, Scan, hints_for
 from waypost._workspace.trees import FILE, changes
 from waypost._workspace.watch import Mappings, Watcher
@@ -94,6 +95,8 @@ class Workspace:
                     f"Cannot read the workspace {self.path}: {error.strerror}. Put that right, then resume."
                 ) from None
             raise
+        finally:
+            close_released()
 
     def _snapshot(self, same_mappings: bool) -> bytes:
         began = time.monotonic()
@@ -234,6 +237,16 @@ class Workspace:
                 if status.st_mtime > time.time() + 86400:  # it was set by hand, and says nothing
                     return status.st_ctime
                 return max(status.st_ctime, status.st_mtime)
+
+    def stamp_of(self, path: bytes) -> Stamp | None:
+        """A file's stamp in the last snapshot, if that vouches for its content."""
+        *folders, name = path.split(b"/")
+        node = self._tree
+        for folder in folders:
+            if folder not in node.folders:
+                return None
+            node = node.folders[folder]
+        return None if path in self._mapped else node.stamps.get(name)
 
     def _cache_seed(self) -> int:
         return zlib.crc32(self._root, self._secrets.fingerprint())

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from waypost._base.errors import WaypostError, warn
 from waypost._base.machine import folder_identity
 from waypost._base.text import name_some
@@ -12,6 +14,7 @@ from waypost._runs.folder.places import open_workspace
 from waypost._runs.folder.policy import FolderPolicy
 from waypost._runs.session.session import Session
 from waypost._workspace import trees
+from waypost._workspace.guard import Guard
 from waypost._workspace.restore import PARTIAL, check_blobs, restore
 
 
@@ -38,15 +41,51 @@ def complete_restore(session: Session) -> bytes:
     present, target = ends
     try:
         if session.memos[FolderPolicy].end_writers(session):  # they may have written since the snapshot
-            present = workspace.snapshot()
-        restore(workspace.path, session.batch, present, target, session.memos[Donor].path)
+            present = _save_again(session, present, target)
+        paths = (change.path for change in trees.changes(session.batch, present, target))
+        guard = Guard(session.batch, paths, workspace.stamp_of)
+        restore(workspace.path, session.batch, present, target, session.memos[Donor].path, guard)
         session.draft.set_tree(workspace.snapshot(same_mappings=True))
     except BaseException:
         session.closed = True  # no checkpoint may take the half-restored folder for the run's files
         raise
     session.draft.set_restoring(None)
-    session.commit("restored", files=False)
+    session.commit("restored", files=False, reason=_tell_of_spared(session, guard))
     return workspace.latest
+
+
+def _save_again(session: Session, saved: bytes, target: bytes) -> bytes:
+    """The folder's tree now, in a checkpoint if it may hold a person's work."""
+    assert session.workspace
+    present = session.workspace.snapshot()
+    if present != saved and session.memos[FolderPolicy].may_have_other_editors(session):
+        session.draft.set_tree(present)
+        session.draft.set_restoring((present, target))
+        session.commit("found", files=False, reason="changed while the run's processes were being ended")
+    return present
+
+
+def _tell_of_spared(session: Session, guard: Guard) -> str:
+    """Tell the person and the model what was not put back, and return that as a checkpoint's reason."""
+    causes = {
+        "a live process has them open": guard.in_use,
+        "they were saved while the restore was under way": guard.saved_meanwhile,
+        "snapshots leave out part of these databases": guard.partly_left_out,
+    }
+    sentences = []
+    for cause, paths in causes.items():
+        if paths:
+            sentences.append(f"Not put back, because {cause}: {name_some(list(map(os.fsdecode, paths)))}.")
+    if not sentences:
+        return ""
+    told = " ".join(sentences)
+    warn(f"{told} They stay as they are. To put them back, stop what is using them and rewind.")
+    session.draft.notify(told)
+    for pending in session.fold.progress.pending:
+        if pending.stage == "interrupted" and pending.effect == "workspace":  # only undoing it makes it safe to repeat
+            unsure = replace(pending, stage="unsure", reason=f"{pending.reason}. {told.removesuffix('.')}")
+            session.draft.set_pending(unsure)
+    return told
 
 
 def finish_restore(session: Session, source: bytes, found: bytes, target: bytes, *, overrule: bool) -> bytes:

@@ -7,6 +7,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from waypost._base.descriptors import reading
 from waypost._base.errors import UsageError
 from waypost._context.facts import Facts
 from waypost._journal import markers
@@ -28,7 +29,7 @@ from waypost._runs.session.session import Session
 def hash_file(path: Path) -> str:
     if not path.is_file():
         raise FileNotFoundError(2, "it is not a file")
-    with open(path, "rb") as file:
+    with reading(path) as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
