@@ -13,7 +13,8 @@ import os
 import stat
 import threading
 from collections.abc import Iterator
-from typing import BinaryIO, NamedTuple
+from io import BufferedReader
+from typing import NamedTuple
 
 Identity = tuple[int, int]  # device, inode
 
@@ -119,7 +120,7 @@ def spare_descriptors() -> set[int]:
 @contextlib.contextmanager
 def reading(
     path: str | bytes | os.PathLike[str], flags: int = os.O_RDONLY, at: int | None = None
-) -> Iterator[BinaryIO]:
+) -> Iterator[BufferedReader]:
     """In place of `open(path, "rb")`, for any file that the program around waypost may have open too."""
     descriptor = borrow(path, flags, at)
     try:
