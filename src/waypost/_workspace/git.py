@@ -29,25 +29,25 @@ class RefMove(Struct, frozen=True):
     new: str | None
 
 
-def _is_git_folder(entries: dict[bytes, TreeEntry]) -> bool:
+def is_git_folder(entries: dict[bytes, TreeEntry]) -> bool:
     return b"HEAD" in entries and (b"commondir" in entries or (b"objects" in entries and b"refs" in entries))
 
 
-def _entries(blobs: BlobReader, tree: bytes) -> dict[bytes, TreeEntry]:
+def entries_by_name(blobs: BlobReader, tree: bytes) -> dict[bytes, TreeEntry]:
     return {entry.name: entry for entry in trees.entries_of(blobs, tree)}
 
 
-def _content(blobs: BlobReader, entry: TreeEntry | None) -> bytes:
+def content_of(blobs: BlobReader, entry: TreeEntry | None) -> bytes:
     return blobs.read(entry.ref) if entry and entry.kind == FILE and entry.size <= _MOST_BYTES else b""
 
 
 def moved_refs(blobs: BlobReader, old: bytes, new: bytes, path: bytes = b"") -> list[RefMove]:
     """The refs that differ between two trees, in every repository that either holds."""
-    sides = [_entries(blobs, tree) for tree in (old, new)]
+    sides = [entries_by_name(blobs, tree) for tree in (old, new)]
     moves = []
-    is_git = any(map(_is_git_folder, sides))
+    is_git = any(map(is_git_folder, sides))
     if is_git:
-        before, after = (_refs(blobs, side) for side in sides)
+        before, after = (refs_in(blobs, side) for side in sides)
         for name in sorted(before.keys() | after.keys()):
             if before.get(name) != after.get(name):
                 moves.append(RefMove(os.fsdecode(path) or ".", name, before.get(name), after.get(name)))
@@ -57,14 +57,14 @@ def moved_refs(blobs: BlobReader, old: bytes, new: bytes, path: bytes = b"") -> 
     return moves
 
 
-def _refs(blobs: BlobReader, entries: dict[bytes, TreeEntry]) -> dict[str, str]:
-    packed = (line.partition(b" ") for line in _content(blobs, entries.get(b"packed-refs")).splitlines())
+def refs_in(blobs: BlobReader, entries: dict[bytes, TreeEntry]) -> dict[str, str]:
+    packed = (line.partition(b" ") for line in content_of(blobs, entries.get(b"packed-refs")).splitlines())
     refs = {name: value for value, _, name in packed if name.startswith(b"refs/")}
     loose = [(b"refs/" + path, entry) for path, entry in trees.walk(blobs, trees.inside(entries.get(b"refs")))]
     for name, entry in [*loose, (b"HEAD", entries.get(b"HEAD"))]:
         if name.endswith(b".lock"):
             continue
-        if value := _content(blobs, entry).strip():
+        if value := content_of(blobs, entry).strip():
             refs[name] = value.removeprefix(b"ref: ")
     return {os.fsdecode(name): value[:200].decode(errors="replace") for name, value in refs.items()}
 
@@ -85,8 +85,8 @@ class Detacher:
         self.tree = self._folder(tree, b"")
 
     def _folder(self, tree: bytes, path: bytes) -> bytes:
-        entries = _entries(self._batch, tree)
-        is_git = _is_git_folder(entries)
+        entries = entries_by_name(self._batch, tree)
+        is_git = is_git_folder(entries)
         changed = entries.copy()
         if is_git and not self._rehome_git_folder(changed, path):
             self.emptied.append(os.fsdecode(path))
@@ -103,7 +103,7 @@ class Detacher:
         return tree if changed == entries else self._put_folder(list(changed.values()))
 
     def _rehome_pointer(self, entry: TreeEntry, folder: bytes) -> TreeEntry:
-        text = _content(self._batch, entry)
+        text = content_of(self._batch, entry)
         if entry.kind != LINK and not text.startswith(b"gitdir: "):
             return entry
         target = entry.ref if entry.kind == LINK else text[8:].rstrip(b"\r\n")
@@ -118,9 +118,9 @@ class Detacher:
 
     def _is_elsewhere(self, entry: TreeEntry, path: bytes) -> bool:
         """True of git's note of a linked worktree outside, which `git worktree remove` would delete."""
-        entries = _entries(self._batch, entry.ref)
-        target = _content(self._batch, entries.get(b"gitdir")).rstrip(b"\r\n")
-        return _is_git_folder(entries) and bool(target) and self._resolve(path, target) is None
+        entries = entries_by_name(self._batch, entry.ref)
+        target = content_of(self._batch, entries.get(b"gitdir")).rstrip(b"\r\n")
+        return is_git_folder(entries) and bool(target) and self._resolve(path, target) is None
 
     def _rehome_git_folder(self, entries: dict[bytes, TreeEntry], path: bytes) -> bool:
         """Correct `entries` in place. False if the repository's own data is outside."""
@@ -132,14 +132,14 @@ class Detacher:
                 if posixpath.isabs(entry.ref):
                     entries[name] = replace(entry, ref=posixpath.relpath(b"/" + inside, b"/" + path))
             elif entry.kind == FILE and name in (b"commondir", b"gitdir"):
-                target = _content(self._batch, entry).rstrip(b"\r\n")
+                target = content_of(self._batch, entry).rstrip(b"\r\n")
                 inside = self._resolve(path, target)
                 if inside is None and name == b"commondir":
                     return False
                 if inside is not None and posixpath.isabs(target):
                     entries[name] = self._put_file(entry, posixpath.join(self._home, inside) + b"\n")
             elif entry.kind == FILE and name in (b"config", b"config.worktree"):
-                text = _content(self._batch, entry)
+                text = content_of(self._batch, entry)
                 moved = _WORK_TREE.sub(lambda line: self._work_tree_line(line, path), text)
                 if moved != text:
                     entries[name] = self._put_file(entry, moved)

@@ -162,3 +162,25 @@ def changed_names(blobs: BlobReader, old: bytes | None, new: bytes | None) -> li
     """The paths that differ, for a person or a model: a folder is named only if nothing in it is."""
     names = [change.name for change in changes(blobs, old or EMPTY, new or EMPTY)]
     return [name for name, after in pairwise([*names, ""]) if not after.startswith(name + "/")]
+
+
+def with_entry(batch: Batch, tree: bytes, path: bytes, entry: TreeEntry | None) -> bytes:
+    """The tree with `entry` at that path, and any folders that lead to it. None removes the path."""
+    name, _, rest = path.partition(b"/")
+    entries = {child.name: child for child in entries_of(batch, tree)}
+    was = entries.pop(name, None)
+    if rest:
+        folder = was if was and was.kind == FOLDER else TreeEntry(name, FOLDER, 0o755, 0, EMPTY)
+        if entry is None and folder is not was:
+            return tree
+        entry = replace(folder, ref=with_entry(batch, folder.ref, rest, entry))
+    if entry == was:
+        return tree
+    if entry:
+        entries[name] = entry
+    return put_listing(batch, entries)
+
+
+def put_listing(batch: Batch, entries: dict[bytes, TreeEntry]) -> bytes:
+    """Store a folder that no snapshot made. It is written afresh, since no snapshot could make it again."""
+    return batch.put(encode_listing([entries[name] for name in sorted(entries)]), reuse=False)

@@ -18,6 +18,8 @@ from waypost._storage import Storage
 from waypost._storage.blobs import Batch
 from waypost._storage.catalog import Point, RunRow
 from waypost._workspace import trees
+from waypost._workspace.git_changes import changed_work
+from waypost._workspace.git_shared import GitSparer
 
 
 class Target(NamedTuple):
@@ -42,6 +44,7 @@ class RewindPlan(Struct, frozen=True, kw_only=True):
     tree: bytes | None = None  # the run's files afterwards
     restored: list[str] = []  # the paths that are to be put back
     emptied: list[str] = []  # repositories that pointed out of the folder
+    warnings: list[str] = []  # for the person and the model, where the folder will not be as it was
     notice: str = ""  # for the model, where the files and the conversation part
 
 
@@ -65,7 +68,7 @@ def plan_rewind(
             f"Checkpoint {target.name} has no files. Rewind the conversation, or choose another checkpoint."
         )
     present = now.tree if now else None
-    unsaved = trees.changed_names(batch, saved, present)
+    unsaved = changed_work(batch, saved, present)
     if now is None:
         tree = None if only == "conversation" else target.fold.progress.tree
         return RewindPlan(target=target, only=only, unsaved=unsaved, tree=tree)
@@ -76,7 +79,13 @@ def plan_rewind(
     emptied: list[str] = []
     if target.point.run != run.number or target.fold.folder is None:  # its files are from another folder
         wanted, emptied = detached(journal, batch, wanted, target.point, now.path)
+    spared = GitSparer(batch, now.tree, wanted, now.path)
+    wanted = spared.tree
     restored = trees.changed_names(batch, present, wanted)
+    if spared.shared:  # what other worktrees have done there stays, so it is not at risk
+        at_risk = set(changed_work(batch, present, wanted))
+        shared = tuple(f"{folder}/" for folder in spared.shared)
+        unsaved = [name for name in unsaved if name in at_risk or not name.startswith(shared)]
     return RewindPlan(
         target=target,
         only=only,
@@ -85,6 +94,7 @@ def plan_rewind(
         tree=wanted if restored else present,  # they may still differ in what they left out
         restored=restored,
         emptied=emptied,
+        warnings=spared.notices,
         notice=_conversation_stays(target, restored) if only == "files" else "",
     )
 

@@ -9,12 +9,13 @@ from waypost._base.text import name_some
 from waypost._journal.fold import branched
 from waypost._runs.branches.plan import FolderNow, RewindPlan, check_only, find_target, plan_rewind
 from waypost._runs.folder.policy import FolderPolicy
-from waypost._runs.folder.rehome import tell_of_emptied
+from waypost._runs.folder.rehome import tell_both, tell_of_emptied
 from waypost._runs.folder.restore import complete_restore
 from waypost._runs.options import Only
 from waypost._runs.session.session import Session
 from waypost._storage.blobs import Swept
 from waypost._storage.catalog import Point
+from waypost._workspace import trees
 from waypost._workspace.restore import check_blobs
 from waypost._workspace.workspace import IGNORE_FILE
 
@@ -32,14 +33,18 @@ def rewind(session: Session, to: int | str, *, force: bool, only: Only) -> int:
         )
     if plan.present and plan.tree:
         check_blobs(session.batch, plan.present, plan.tree)
-    session.draft.set_tree(plan.present)
-    if plan.unsaved or not session.draft.is_empty():
-        session.commit(
-            "found", files=False, reason=f"saved before a rewind: {name_some(plan.unsaved) or 'staged work'}"
-        )
+    _save_what_is_found(session, plan)
     stage_rewind(session, plan)
     apply_rewind(session, plan, f"to {plan.target.name}, only the {only}" if only else f"to {plan.target.name}")
     return session.seq
+
+
+def _save_what_is_found(session: Session, plan: RewindPlan) -> None:
+    """Git's housekeeping needs no force, but it is saved like the rest."""
+    changed = plan.unsaved or trees.changed_names(session.batch, session.fold.progress.tree, plan.present)
+    session.draft.set_tree(plan.present)
+    if changed or not session.draft.is_empty():
+        session.commit("found", files=False, reason=f"saved before a rewind: {name_some(changed) or 'staged work'}")
 
 
 def plan_for(session: Session, point: Point, only: Only = None) -> RewindPlan:
@@ -67,6 +72,7 @@ def stage_rewind(session: Session, plan: RewindPlan, *, afresh: bool = False) ->
         session.draft.set_restoring((plan.present, plan.tree))
         session.batch.rely_on(plan.tree)
     tell_of_emptied(session, plan.emptied)
+    tell_both(session, plan.warnings)
 
 
 def _stand_at_target(session: Session, plan: RewindPlan, afresh: bool) -> None:

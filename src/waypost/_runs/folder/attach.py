@@ -17,7 +17,7 @@ from waypost._journal.records import Folder, Pending
 from waypost._runs.folder.interruptions import interrupt
 from waypost._runs.folder.places import check_apart, folder_of, made_folder, open_workspace
 from waypost._runs.folder.policy import FolderPolicy
-from waypost._runs.folder.rehome import for_first_folder
+from waypost._runs.folder.rehome import for_first_folder, sparing_git
 from waypost._runs.folder.restore import finish_restore, put_back
 from waypost._runs.harness import harness
 from waypost._runs.session.session import Session
@@ -190,9 +190,10 @@ _HANDLERS: dict[_Case, Callable[[Session, _Finding], _Finding]] = {
 
 
 def _target(session: Session, finding: _Finding) -> bytes:
-    if finding.was:
-        return finding.expected
-    return for_first_folder(session, finding.expected, Path(finding.here.path))
+    tree = finding.expected
+    if not finding.was:
+        tree = for_first_folder(session, tree, Path(finding.here.path))
+    return sparing_git(session, finding.found, tree)
 
 
 def _adopt(session: Session, finding: _Finding) -> None:

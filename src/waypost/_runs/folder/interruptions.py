@@ -8,6 +8,7 @@ from waypost._base.errors import warn
 from waypost._base.text import name_some
 from waypost._journal.kinds import Stage
 from waypost._journal.records import Pending
+from waypost._runs.folder.rehome import sparing_git
 from waypost._runs.folder.restore import put_back
 from waypost._runs.session.session import Session
 from waypost._workspace import trees
@@ -40,6 +41,8 @@ def interrupt(
     if not calls:
         return
     before = next((call.before for call in calls if call.effect != "external"), None)
+    if before and found and not disturbed:
+        before = sparing_git(session, found, before)
     to_undo = trees.changed_names(session.batch, before, found) if before else []
     for call in calls:
         stage: Stage = "unsure" if unsure else "interrupted"

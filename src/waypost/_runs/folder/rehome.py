@@ -12,11 +12,12 @@ from waypost._runs.folder.places import folder_of
 from waypost._runs.session.session import Session
 from waypost._storage.blobs import Batch
 from waypost._storage.catalog import Point
+from waypost._workspace.git import Detacher
+from waypost._workspace.git_shared import GitSparer
 
 
 def detached(journal: Journal, batch: Batch, tree: bytes, point: Point, folder: Path) -> tuple[bytes, list[str]]:
     """The tree of `point`, changed so that git cannot reach out of `folder`; and the repositories that this emptied."""
-    from waypost._workspace.git import Detacher
 
     def origin() -> bytes | None:
         taken_from = folder_of(journal, point)
@@ -31,6 +32,21 @@ def tell_of_emptied(session: Session, paths: list[str]) -> None:
         news = f"{name_some(paths)} pointed to a git repository outside this folder, so here it is a new, empty one."
         session.draft.notify(news)
         warn(f"{news} Use `git fetch` to copy the history.")
+
+
+def tell_both(session: Session, notices: list[str]) -> None:
+    """Tell the person and the model."""
+    for notice in notices:
+        session.draft.notify(notice)
+        warn(notice)
+
+
+def sparing_git(session: Session, found: bytes, target: bytes, *, is_half_done: bool = False) -> bytes:
+    """`target`, without git's locks, and with what other worktrees have in the repositories of `found`."""
+    assert session.workspace
+    spared = GitSparer(session.batch, found, target, session.workspace.path, is_half_done=is_half_done)
+    tell_both(session, spared.notices)
+    return spared.tree
 
 
 def for_first_folder(session: Session, tree: bytes, folder: Path) -> bytes:

@@ -12,6 +12,7 @@ from waypost._base.machine import folder_identity
 from waypost._base.text import name_some
 from waypost._runs.folder.places import open_workspace
 from waypost._runs.folder.policy import FolderPolicy
+from waypost._runs.folder.rehome import sparing_git
 from waypost._runs.session.session import Session
 from waypost._workspace import trees
 from waypost._workspace.guard import Guard
@@ -91,6 +92,7 @@ def _tell_of_spared(session: Session, guard: Guard) -> str:
 def finish_restore(session: Session, source: bytes, found: bytes, target: bytes, *, overrule: bool) -> bytes:
     """Finish one that was killed. Unless `overrule` is set, refuse if a person has edited the folder since."""
     target = trees.sparing(session.batch, source, target)  # the restore may have removed the ignore file already
+    target = sparing_git(session, found, target, is_half_done=True)
     theirs = _edits_during_restore(session, source, found, target)
     if theirs and not overrule:
         session.batch.discard()

@@ -1,0 +1,60 @@
+"""Telling work from git's housekeeping, which repacks, refreshes and fetches without being asked."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from itertools import pairwise
+
+from waypost._storage.blobs import BlobReader
+from waypost._workspace import trees
+from waypost._workspace.git import content_of, entries_by_name, is_git_folder, refs_in
+from waypost._workspace.git_index import id_bytes_of, stages_the_same
+from waypost._workspace.trees import EMPTY, FOLDER, TreeEntry
+
+# Refs are compared by their values instead. Objects and reflogs matter only through a ref or the index.
+_HOUSEKEEPING = frozenset(
+    b"objects logs refs packed-refs HEAD FETCH_HEAD ORIG_HEAD COMMIT_EDITMSG gc.log gc.pid lfs rr-cache "
+    b"fsmonitor--daemon gitk.cache".split()
+)
+_FETCHED = ("refs/remotes/", "refs/prefetch/")
+
+
+def changed_work(blobs: BlobReader, old: bytes | None, new: bytes | None) -> list[str]:
+    """As `trees.changed_names`, without git's housekeeping. A ref that moved has the name of its loose file."""
+    names = [os.fsdecode(path) for path in _changed(blobs, old or EMPTY, new or EMPTY, b"", 20)]
+    return [name for name, after in pairwise([*names, ""]) if not after.startswith(name + "/")]
+
+
+def _changed(blobs: BlobReader, old: bytes, new: bytes, prefix: bytes, id_bytes: int) -> Iterator[bytes]:
+    if old == new or prefix.count(b"/") > trees.MAX_DEPTH:
+        return
+    before = entries_by_name(blobs, old)
+    after = entries_by_name(blobs, new)
+    is_git = is_git_folder(before) and is_git_folder(after)
+    if is_git:
+        yield from (prefix + os.fsencode(ref) for ref in _moved(refs_in(blobs, before), refs_in(blobs, after)))
+        if b"config" in after:  # a linked worktree's folder has none, and goes by its repository's
+            id_bytes = id_bytes_of(content_of(blobs, after[b"config"]))
+    for name, was, now in trees.pairs(blobs, old, new):
+        if is_git and _is_housekeeping(blobs, name, was, now, id_bytes):
+            continue
+        if not (was and now and was.kind == now.kind == FOLDER and was.mode == now.mode):
+            yield prefix + name
+        yield from _changed(blobs, trees.inside(was), trees.inside(now), prefix + name + b"/", id_bytes)
+
+
+def _moved(before: dict[str, str], after: dict[str, str]) -> list[str]:
+    names = sorted(before.keys() | after.keys())
+    return [name for name in names if before.get(name) != after.get(name) and not name.startswith(_FETCHED)]
+
+
+def _is_housekeeping(
+    blobs: BlobReader, name: bytes, was: TreeEntry | None, now: TreeEntry | None, id_bytes: int
+) -> bool:
+    if name == b"index":
+        indexes = [blobs.read(entry.ref) if entry and entry.kind == trees.FILE else b"" for entry in (was, now)]
+        return stages_the_same(indexes[0], indexes[1], id_bytes)
+    if name == b"info":
+        return all(child == b"refs" for child, _, _ in trees.pairs(blobs, trees.inside(was), trees.inside(now)))
+    return name in _HOUSEKEEPING or name.endswith(b".lock") or name.startswith(b"sharedindex.")

@@ -1,0 +1,158 @@
+"""Rewinds in repositories as people use them: with other worktrees, locks and housekeeping."""
+
+import os
+import subprocess
+
+import pytest
+
+import waypost
+from support.history import git, repository, save
+from support.tools import folder_content, wait_until
+
+
+def commit(folder, name, text="x"):
+    (folder / name).write_text(text)
+    git(folder, "add", name)
+    git(folder, "commit", "-qm", f"add {name}")
+    return head(folder)
+
+
+def head(folder):
+    return git(folder, "rev-parse", "HEAD")
+
+
+def branch(folder):
+    return git(folder, "rev-parse", "--abbrev-ref", "HEAD")
+
+
+def assert_sound(*folders):
+    for folder in folders:
+        git(folder, "fsck", "--full")
+        assert git(folder, "status", "--porcelain") == ""
+
+
+@pytest.fixture
+def main(workspace):
+    return repository(workspace)
+
+
+@pytest.fixture
+def other(main, tmp_path):
+    git(main, "worktree", "add", "-q", tmp_path / "other", "-b", "other")
+    return tmp_path / "other"
+
+
+class TestMainCheckout:
+    @pytest.mark.parametrize("tidy", [["status"], ["gc", "-q", "--prune=now"]])
+    def test_other_worktrees_keep_their_work_and_need_no_force(self, store, main, other, tmp_path, tidy):
+        first = head(main)
+        seq = save(store, "r", main, {})
+        commit(main, "agent")
+        save(store, "r", main, {})
+        theirs = commit(other, "theirs")
+        (other / "a.txt").write_text("stashed")
+        git(other, "stash")
+        git(other, "tag", "v1")
+        git(other, "config", "branch.other.description", "mine")
+        git(main, "worktree", "add", "-q", tmp_path / "newer", "-b", "newer")
+        git(other, *tidy)
+        store.rewind("r", seq)
+        assert (head(main), branch(main)) == (first, "main")
+        assert head(other) == git(other, "rev-parse", "v1") == theirs
+        assert git(other, "show", "stash:a.txt") == "stashed"
+        assert git(other, "config", "branch.other.description") == "mine"
+        assert_sound(main, other, tmp_path / "newer")
+
+    def test_a_worktree_that_came_and_went_keeps_its_branch(self, store, main, tmp_path):
+        seq = save(store, "r", main, {})
+        git(main, "worktree", "add", "-q", tmp_path / "brief", "-b", "brief")
+        theirs = commit(tmp_path / "brief", "theirs")
+        git(main, "worktree", "remove", tmp_path / "brief")
+        store.rewind("r", seq)
+        assert git(main, "rev-parse", "brief") == theirs
+        assert_sound(main)
+
+    def test_a_branch_that_another_worktree_has_taken_stays(self, store, main, other, caplog):
+        first = head(main)
+        seq = save(store, "r", main, {})
+        git(main, "checkout", "-qb", "topic")
+        save(store, "r", main, {})
+        git(other, "checkout", "-q", "main")
+        theirs = commit(other, "theirs")
+        store.rewind("r", seq)
+        assert (head(main), branch(main), head(other)) == (first, "HEAD", theirs)
+        assert "HEAD is detached" in caplog.text
+        assert_sound(main, other)
+
+    def test_objects_that_were_pruned_come_back(self, store, main, other):
+        lost = commit(main, "lost")
+        seq = save(store, "r", main, {})
+        git(main, "reset", "-q", "--hard", "HEAD~")
+        git(main, "reflog", "expire", "--expire=now", "--all")
+        git(main, "gc", "-q", "--prune=now")
+        store.rewind("r", seq, force=True)
+        assert head(main) == lost
+        assert_sound(main, other)
+
+    def test_a_commit_made_elsewhere_after_a_kill_stays(self, cli, store, main, other):
+        first = head(main)
+        seq = save(store, "r", main, {})
+        commit(main, "agent")
+        save(store, "r", main, {})
+        cli("rewind", f"r@{seq}", env={"WAYPOST_FAULT": "restore.partial:1"}, code=-9)
+        theirs = commit(other, "theirs")
+        store.run("r").close()
+        assert (head(main), head(other)) == (first, theirs)
+        assert_sound(main, other)
+
+
+class TestPlainRepository:
+    @pytest.mark.parametrize("version", ["2", "4"])
+    def test_housekeeping_needs_no_force_and_is_undone_exactly(self, store, main, tmp_path, version):
+        git(main, "remote", "add", "origin", repository(tmp_path / "origin"))
+        commit(main, "a.txt.more")
+        git(main, "update-index", "--index-version", version)
+        seq = save(store, "r", main, {})
+        before = folder_content(main)
+        commit(main, "b.txt")
+        save(store, "r", main, {})
+        os.utime(main / "a.txt", (1e9, 1e9))
+        for words in (["status"], ["fetch", "-q"], ["gc", "-q"]):
+            git(main, *words)
+        tidied = folder_content(main)
+        undo = store.rewind("r", seq) - 2
+        assert folder_content(main) == before
+        store.rewind("r", undo)
+        assert folder_content(main) == tidied
+
+    @pytest.mark.parametrize(
+        ("words", "named"),
+        [
+            (["add", "new"], ".git/index"),
+            (["commit", "--allow-empty", "-m", "mine"], ".git/refs/heads/main"),
+            (["config", "user.name", "me"], ".git/config"),
+        ],
+    )
+    def test_work_in_git_alone_needs_force(self, store, main, words, named):
+        seq = save(store, "r", main, {"new": "x"})
+        git(main, *words)
+        with pytest.raises(waypost.UnsavedChanges, match=named):
+            store.rewind("r", seq)
+
+    def test_locks_never_come_back(self, store, main, tmp_path):
+        locks = [".git/index.lock", ".git/refs/heads/main.lock", ".git/gc.pid"]
+        seq = save(store, "r", main, dict.fromkeys([*locks, "uv.lock"], ""))
+        save(store, "r", main, dict.fromkeys([*locks, "uv.lock"]) | {".git/HEAD.lock": ""})
+        store.rewind("r", seq)
+        store.fork("r", seq, workspace=tmp_path / "fork")
+        for folder in (main, tmp_path / "fork"):
+            assert [path.name for path in folder.rglob("*") if path.suffix in (".lock", ".pid")] == ["uv.lock"]
+
+    def test_a_running_git_keeps_its_lock(self, store, main):
+        seq = save(store, "r", main, {})
+        save(store, "r", main, {"later": "x"})
+        with subprocess.Popen(["git", "update-index", "--stdin"], cwd=main, stdin=subprocess.PIPE):
+            wait_until((main / ".git/index.lock").exists)
+            store.rewind("r", seq)
+            assert (main / ".git/index.lock").exists()
+        assert_sound(main)
