@@ -59,6 +59,18 @@ def test_a_refusal_fails_the_run_and_a_resume_asks_again(store, pay, paid, diale
     assert history(request) == [{"role": "user", "content": "Pay."}] and store.read("r").answer == "Done."
 
 
+def test_a_handover_after_a_refusal_leaves_the_last_reply_and_calls_behind(store):
+    look = waypost.tool(name="look", effect="read")(lambda path: "contents")
+    looking = response("anthropic", "I will read the manual.", [("look", {"path": "toxins.txt"})])
+    with pytest.raises(ModelRefused, match="waypost handover r"):
+        loop(store, "anthropic", [look], looking, response("anthropic", "", stop="refusal"))
+    with store.run("r") as run:
+        run.handover()
+        sent = str(run.request([look]))
+    assert "Pay." in sent
+    assert "toxins" not in sent and "the manual" not in sent
+
+
 @pytest.mark.parametrize(("dialect", "stop"), REFUSALS + BREAKS + CUTS)
 def test_leaving_the_block_after_such_a_reply_is_not_done(store, dialect, stop):
     with store.run("r", goal="Pay.") as run:

@@ -36,6 +36,8 @@ from waypost._runs.session.session import Session
 from waypost._runtimes.host import HostRuntime
 from waypost._runtimes.interface import Runtime
 
+_SHELL_NOTICE = "Each shell command will wait for approval, unless the shell is allowed (--allow-shell)."
+
 
 class AgentOptions(RunOptions, total=False):
     message: Content | None
@@ -165,7 +167,7 @@ class Agent:
             with self._runtime(run) as runtime:
                 yield from self._instruct(run)
                 if runtime and self._shell == "ask" and run.answer is None:
-                    yield Event("notice", "Each shell command will wait for approval, unless the shell is allowed.")
+                    yield Event("notice", _SHELL_NOTICE)
                 yield from loop.events(self._tools_for(run, runtime))
         yield Event("done", run.answer or "", run.turn)
 

@@ -13,6 +13,7 @@ from waypost._base.errors import OpenCall
 from waypost._cli.app import say
 
 _QUESTION = "Approve? [y]es, [n]o, or leave it [w]aiting: "
+_HELP = "Type y, n or w. After n you can add a reason, which the model is told."
 
 
 def has_terminal() -> bool:
@@ -58,6 +59,8 @@ def _read_verdict() -> bool | str | None:
                 return _read_line("Why not? The model is told; Enter gives no reason: ") or False
             case [word, reason] if word.lower().rstrip(",:") in ("n", "no"):
                 return reason
+            case _:
+                say(_HELP, error=True)
 
 
 def _read_line(prompt: str) -> str:

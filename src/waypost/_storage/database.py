@@ -11,7 +11,8 @@ T = TypeVar("T")
 
 # A format covers the tables, the records and the trees together: docs/storage-format.md
 FIRST_FORMAT = 1  # what a store or a run has until it holds something that needs a later one
-FORMAT = 2  # the newest that this code reads: a run may keep images as blobs
+MEDIA_FORMAT = 2  # a run keeps an image or a PDF as a blob
+FORMAT = MEDIA_FORMAT  # the newest that this code reads
 RUN_FORMATS = tuple(str(number) for number in range(FIRST_FORMAT, FORMAT + 1))  # as a run's versions spell them
 
 # As SQLite spells it. PostgreSQL's tables are derived from this text.

@@ -24,7 +24,7 @@ from waypost._journal.records import ORIGINS, RESULT, Progress, Record, roots
 from waypost._storage import Storage
 from waypost._storage.blobs import HASH_BYTES, Batch, Swept
 from waypost._storage.catalog import SEQS, Point, Row
-from waypost._storage.database import FIRST_FORMAT, FORMAT, RUN_FORMATS
+from waypost._storage.database import FIRST_FORMAT, FORMAT, MEDIA_FORMAT, RUN_FORMATS
 from waypost._upkeep.deleting import ERASED
 from waypost._upkeep.roots import attached
 
@@ -190,7 +190,7 @@ def _format_of(record: Record) -> int:
     if written not in RUN_FORMATS:
         raise Refused(f"has format {written:.20}, and this waypost reads up to {FORMAT}")
     if record.media or attached(record):  # whatever it says of itself
-        return FORMAT
+        return max(int(written), MEDIA_FORMAT)
     return int(written)
 
 

@@ -10,6 +10,7 @@ from msgspec import Struct
 from waypost._base.text import clip
 from waypost._dialects import calls_in, results_in, text_of
 from waypost._journal.markers import NOTICE
+from waypost._journal.notes import SetAside
 from waypost._journal.reader import Journal, Span
 from waypost._journal.records import MODEL, ORIGINS, Owner, Progress, Record, Setup
 from waypost._runs.session.standing import budget_left
@@ -67,13 +68,14 @@ def run_infos(rows: Iterable[ListedRun]) -> list[RunInfo]:
 def _summary(record: Record) -> str:
     parts = [record.reason] if record.reason else []
     added = [] if record.kind == "handover" else list(zip(record.messages, record.origins, strict=True))
+    parts += [f"{aside.kind.replace('_', ' ')} reply: {clip(aside.text, 80)}" for aside in SetAside.among(record.notes)]
     shows_calls = False
     for message, origin in added[-4:]:
         parts += [f"→ {clip(text, 80)}" for _, text in results_in(message)]
         if origin == MODEL and (calls := calls_in(message)):
             shows_calls = True
             parts.append(" ".join(f"{call.tool}()" for call in calls))
-        if text := text_of(message).removeprefix(NOTICE):
+        if text := text_of(message).removeprefix(NOTICE).strip():
             parts.append(f"{ORIGINS.get(origin, 'tool')}: {clip(text, 80)}")
     if record.kind == "intent" and record.progress and not shows_calls:  # its reply is in an earlier checkpoint
         parts += [f"{call.tool}()" for call in record.progress.pending if call.stage == "running"]

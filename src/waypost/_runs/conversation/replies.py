@@ -38,7 +38,8 @@ def take_response(session: Session, reply: Reply) -> None:
 
 def _why_unusable(session: Session, reply: Reply) -> tuple[Setback, str]:
     if reply.stop == "refused":
-        return "refused", reply.explanation
+        is_a_code = " " not in reply.explanation
+        return "refused", f"its stop reason was {reply.explanation!r}" if is_a_code else reply.explanation
     if reply.stop == "broken":
         return "broken", f"the provider ended it with {reply.explanation!r:.300}"
     has_calls = any(map(calls_in, reply.messages)) or _unrunnable_call(reply.dialect, reply.messages)

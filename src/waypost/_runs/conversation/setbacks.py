@@ -25,8 +25,8 @@ _TOO_SHORT = "The replies of {model} keep reaching the token limit. Resume with 
 _REMEDIES: dict[Setback, _Remedy] = {
     "refused": _Remedy(
         1,
-        "{model} refused to go on: {why}. Resume with a message or another model; or rewind, "
-        "or run `waypost handover {run}`, to leave behind what it objects to.",
+        "{model} refused to go on: {why}. Resume with a message or another model. To leave behind what it objects "
+        "to, first run `waypost rewind {run}@turn:{turn_before}` or `waypost handover {run}`.",
         "[waypost] Carry on with the task if you can.",
     ),
     "broken": _Remedy(3, "{model} gave {count} unusable replies in a row: {why}. Resume to ask again."),
@@ -65,7 +65,11 @@ def recover(session: Session) -> None:
     if progress.setbacks >= remedy.most:
         model = session.fold.setup.versions.get("model") or "The model"
         failure = remedy.failure.format(
-            model=model, why=" ".join(why.split()), count=progress.setbacks, run=session.run.id
+            model=model,
+            why=" ".join(why.split()),
+            count=progress.setbacks,
+            run=session.run.id,
+            turn_before=max(progress.turn - 1, 0),
         )
         session.draft.set_setback(kind, 0)  # so that a resume asks again
         session.commit("step")

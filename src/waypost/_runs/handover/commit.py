@@ -21,7 +21,7 @@ from waypost._context.sizes import estimate
 from waypost._dialects import Json, text_of, user_message
 from waypost._journal import markers
 from waypost._journal.fold import Fold
-from waypost._journal.notes import UserWords, removal
+from waypost._journal.notes import LastReply, RecentCall, UserWords, removal
 from waypost._journal.records import MODEL, USER, WAYPOST, Note
 from waypost._runs.handover.window import window
 from waypost._runs.session.session import Session
@@ -44,6 +44,8 @@ def hand_over(session: Session, reason: str, *, is_wanted: bool = False, refusal
     facts, utterances, count = gather(session.records(whole=False), fold.setup.goal)
     unanswered = _unanswered(utterances, window(session))
     _take_off_page(facts, unanswered)
+    if fold.progress.setback == "refused":  # the page must not quote what the model has just objected to
+        facts.add(map(removal, [*facts.every(RecentCall), *facts.every(LastReply)]))
     notes, omitted = facts.carried()
     head = state_head(session.run.id, fold, time.time())
     opening = _opening(session, head, Facts(notes, omitted), unanswered)

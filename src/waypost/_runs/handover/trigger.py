@@ -124,7 +124,8 @@ def overflowed(session: Session, error: BaseException) -> bool:
     elif complaint.kind == "too_large" and not (progress.context and _is_fresh(session)):
         hand_over(session, "the provider refused the request as too large")  # that says nothing of the window
     else:
-        return _hand_over_refused_history(session, f"{describe(error, session.secrets.hide):.300}")
+        said = describe(error.__cause__ or error, session.secrets.hide)  # the provider's words, without our advice
+        return _hand_over_refused_history(session, said[:300])
     return True
 
 

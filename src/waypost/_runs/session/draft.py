@@ -44,7 +44,7 @@ from waypost._runs.session.memos import Memos
 from waypost._runs.session.spending import Spending
 from waypost._runs.session.state import refuse_secrets, replace_in_place
 from waypost._storage.blobs import Batch
-from waypost._storage.database import FORMAT
+from waypost._storage.database import FIRST_FORMAT, MEDIA_FORMAT
 
 T = TypeVar("T")
 _WORK = frozenset({"create", "intent", "outcome", "step", "checkpoint", "hold"})
@@ -82,6 +82,7 @@ class Draft:
         self.open_request: OpenRequest | None = None  # while one is out, a user's message waits for its reply
         self.marks: list[str] = []
         self.kept_media: list[bytes] = []
+        self.format = FIRST_FORMAT  # the oldest that can hold what is staged
         self.idle_since = fold.progress.worked or time.time()
         self.memos = Memos()
         self._batch = batch
@@ -343,8 +344,14 @@ class Draft:
         ref = self._batch.put(data)
         self.keep_refs([ref])
         self.kept_media.append(data)
-        self.set_version("format", str(FORMAT))
+        self.require_format(MEDIA_FORMAT)
         return ref
+
+    def require_format(self, number: int) -> None:
+        """From the next checkpoint on, releases that read only older formats refuse this run and its store."""
+        self.format = max(self.format, number)
+        if int(self.fold.setup.versions.get("format", FIRST_FORMAT)) < number:
+            self.set_version("format", str(number))
 
     # Calls and the ledger.
 
@@ -520,3 +527,4 @@ class Draft:
         self._boundary = None
         self.marks = []
         self.kept_media = []
+        self.format = FIRST_FORMAT

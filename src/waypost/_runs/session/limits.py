@@ -42,9 +42,9 @@ def check_budget(session: Session) -> None:
     setup = session.fold.setup
     progress = session.fold.progress
     if setup.turn_budget and progress.turn >= setup.turn_budget:
-        session.pause(f"it has used its budget of {setup.turn_budget} turns", _LARGER)
+        session.pause(f"it has used its budget of {setup.turn_budget} turns", f"{_LARGER} (--max-turns)")
     if setup.token_budget and progress.input_tokens + progress.output_tokens >= setup.token_budget:
-        session.pause(f"it has used its budget of {setup.token_budget} tokens", _LARGER)
+        session.pause(f"it has used its budget of {setup.token_budget} tokens", f"{_LARGER} (--max-tokens)")
     if setup.cost_budget:
         _check_cost(session, setup.cost_budget)
 
@@ -56,7 +56,7 @@ def _check_cost(session: Session, budget: float) -> None:
         checkpoint_if_due(session, now=True)
         raise no_price(unpriced)
     if session.fold.progress.cost >= budget:
-        session.pause(f"it has used its budget of ${budget:g}", _LARGER)
+        session.pause(f"it has used its budget of ${budget:g}", f"{_LARGER} (--max-cost)")
 
 
 def no_price(model: str) -> UsageError:

@@ -35,7 +35,7 @@ from waypost._runs.session.stopping import Stop
 from waypost._storage import Storage
 from waypost._storage.blobs import Batch, Swept
 from waypost._storage.catalog import RESTORING, Extras, Point, RunRow
-from waypost._storage.database import FIRST_FORMAT, FORMAT
+from waypost._storage.database import FIRST_FORMAT
 from waypost._storage.leases import Lease
 from waypost._workspace.trees import FOLDER, changes
 from waypost._workspace.workspace import Workspace
@@ -221,7 +221,7 @@ class Session:
     def _extras(self, record: Record, parent: Point | None) -> Extras | None:
         """None for the usual checkpoint, which is one row and so one statement."""
         is_anchor = bool(parent or record.keyframe or not self.seq)
-        if not (is_anchor or record.label or self.draft.marks or self.batch.used):
+        if not (is_anchor or record.label or self.draft.marks or self.batch.used or self.draft.format > FIRST_FORMAT):
             return None
         marks = self.draft.marks.copy()
         if record.label:
@@ -229,7 +229,7 @@ class Session:
         title = None
         if not self.seq:
             title = sendable((self.fold.setup.goal or "")[:200]).replace("\0", " ")
-        return Extras(self.batch, marks, is_anchor, parent, title, FORMAT if self.draft.kept_media else FIRST_FORMAT)
+        return Extras(self.batch, marks, is_anchor, parent, title, self.draft.format)
 
     def _append(self, record: Record, extras: Extras | None, kin: int | None) -> None:
         frame, crc, body = self._writer.pack(record, extras is not None and extras.anchor)
