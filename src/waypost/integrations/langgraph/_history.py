@@ -2,7 +2,7 @@
 
 Every serialised *item* is stored once and numbered. A *value* is an item's number, or, for a list,
 `[base, dropped, items]`: value number `base` without its last `dropped` items, and then some more. A note has the
-items and values that it adds, and any of `put`, `writes`, `hide` and `shown`.
+items and values that it adds, and any of `put`, `writes`, `hide`, `shown`, `resent` and `nested`.
 
 The journal compresses each note against those before it, so like steps are spelled alike: a recent number is
 negative and counts back from the end, and the checkpoint's versions count back from the highest. UUIDs are bytes.
@@ -22,6 +22,7 @@ from waypost._base.errors import WaypostError
 from waypost._storage.catalog import Point
 
 FORMAT = 1
+INPUT = "__start__"  # the channel that has an `invoke`'s input, in its first checkpoint
 Typed = tuple[str, bytes]  # what LangGraph's serialisers make
 Key = tuple[str, str]  # namespace, checkpoint id
 
@@ -99,9 +100,14 @@ class History:
         self.numbers: dict[Typed, int] = {}
         self.values: list[int | _List] = []
         self.saved: dict[Key, Saved] = {}
+        self.ids: set[str] = set()  # of the checkpoints, in any namespace
         self.hidden: set[Key] = set()  # pruned or deleted, but a DeltaChannel may still be built from them
         self.shown: set[str] = set()  # the messages that the run's transcript has
         self.last: Key | None = None  # the checkpoint that was put last
+        self.input: int | None = None  # the value that the thread was last invoked with
+        self.is_answered = False  # that input had its answer already
+        self.nested_tools: set[str] = set()  # those with outside effects, called by sub-agents or tasks since then
+        self.dropped_tools: set[str] = set()  # the same, from unfinished attempts at the same input
         self.size = _NOTE_BYTES
         self._writes: dict[Key, dict[tuple[str, int], Write]] = {}
         # Not stored. They spare the owner a second look at a message, by its id.
@@ -127,7 +133,12 @@ class History:
             key = self.last = (namespace, _unpacked(id))
             channels = {name: value % len(self.values) for name, value in channels.items()}
             self.saved[key] = Saved(_unpacked(parent), tuple(checkpoint), tuple(metadata), channels)
+            self.ids.add(key[1])
             self.hidden.discard(key)
+            if not namespace and INPUT in channels:
+                self._take_input(channels[INPUT], note.get("resent"))
+        if tool := note.get("nested"):
+            self.nested_tools.add(tool)
         if writes := note.get("writes"):
             namespace, id, task, path, entries = writes
             stored = self._writes.setdefault((namespace, _unpacked(id)), {})
@@ -135,6 +146,12 @@ class History:
             for index, channel, value in entries:
                 if index < 0 or (task, index) not in stored:  # errors and interrupts replace; results stand
                     stored[task, index] = Write(path, task, index, channel, value % len(self.values))
+
+    def _take_input(self, value: int, resent: str | None) -> None:
+        self.input = value
+        self.is_answered = resent == "answered"
+        self.dropped_tools = self.dropped_tools | self.nested_tools if resent else set()
+        self.nested_tools = set()
 
     def _list(self, number: int | None, dropped: int, more: list[int]) -> _List:
         base: Any = None if number is None else self.values[number]

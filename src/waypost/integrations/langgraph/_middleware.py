@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import Any
 
@@ -14,14 +15,18 @@ from langgraph.types import Command
 
 from waypost._base.errors import ToolFailed, UsageError
 from waypost._dialects import ToolCall
+from waypost._effects.tools import OUTSIDE
 from waypost._runs.calls.async_drive import off_loop
 from waypost._runs.session.events import tell
 from waypost.integrations._calls import Effects, FrameworkCall, declared, is_read
 from waypost.integrations._host import Result, in_thread, name_for
 from waypost.integrations.langgraph._saver import WaypostSaver, threads_of
-from waypost.integrations.langgraph._thread import Thread, as_reply, is_from_provider, message_name
+from waypost.integrations.langgraph._signals import bubbling_up
+from waypost.integrations.langgraph._thread import Thread, as_reply, is_from_provider, is_placeholder, message_name
+from waypost.integrations.langgraph._watch import Watch
 
 Answer = ToolMessage | Command[Any]
+_UNFINISHED_READ = "This call did not finish. If it ran an agent, some of that agent's calls may have taken effect."
 
 
 def _saver(config: Mapping[str, Any]) -> WaypostSaver:
@@ -31,6 +36,14 @@ def _saver(config: Mapping[str, Any]) -> WaypostSaver:
     if config.get("__pregel_durability") == "exit":
         raise UsageError('With durability="exit" no reply is saved before its tools run. Use "async" or "sync".')
     return saver
+
+
+def _is_functional(config: Mapping[str, Any]) -> bool:
+    """In a `@task` or an `@entrypoint`, whose checkpoint is made before the model is asked."""
+    with contextlib.suppress(KeyError):
+        config["__pregel_read"]("__previous__")  # a channel that only an entrypoint has
+        return True
+    return False
 
 
 def _calls_of(message: AIMessage, position: int) -> Iterator[ToolCall]:
@@ -61,20 +74,27 @@ def _text_of(answer: Any) -> str:
 class _ToolCall(FrameworkCall):
     suspensions = (GraphBubbleUp,)
 
-    def __init__(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Any]) -> None:
+    def __init__(
+        self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Any], effects: dict[str, dict[str, Any]]
+    ) -> None:
         super().__init__()
+        self._effects = effects
         self._request = request
         self._handler = handler
         self.config = request.runtime.config["configurable"]
         self.saver = _saver(self.config)
         self._answer: tuple[Any, bool] | None = None  # and whether it is for the parent graph
 
-    def prepare(self, thread: Thread, effects: dict[str, dict[str, Any]]) -> ToolCall:
+    def prepare(self, thread: Thread) -> ToolCall:
         """Wait until the call may join the queue. It gets the id that every replay gives it."""
         self._thread = thread
         wanted = self._request.tool_call
         messages = _messages_of(self._request.state)
-        thread.await_saved(self.config["checkpoint_map"])
+        effect = self._effects.get(wanted["name"], {}).get("effect", "external")
+        is_functional = _is_functional(self.config)
+        thread.await_saved(self.config["checkpoint_map"].values())
+        if is_functional and effect in OUTSIDE:
+            thread.await_task_result(wanted["name"], wanted["id"] or "")
         with thread.lock:
             thread.show(messages)
         id = f"{name_for(self.config.get('checkpoint_ns'), wanted['id'])}.1"  # if no reply in the state has it
@@ -83,23 +103,30 @@ class _ToolCall(FrameworkCall):
             if same := [call for call in made if call.provider_id == wanted["id"]]:
                 mine = max(same, key=lambda call: (call.tool, call.args) == (wanted["name"], wanted["args"]))
                 id = mine.id
-                in_turn = [call for call in made if not is_read(effects, call.tool)]
+                in_turn = [call for call in made if not is_read(self._effects, call.tool)]
                 thread.await_arrival(in_turn[: in_turn.index(mine)] if mine in in_turn else ())
                 break
         self._call = ToolCall(id, wanted["id"], wanted["name"], wanted["args"], "openai")
+        if effect in OUTSIDE:
+            is_nested = is_functional or len(self.config["checkpoint_map"]) > 1
+            thread.check_input(self._call, effect, is_nested=is_nested)
         return self._call
 
     def run(self) -> str:
         try:
-            return self._took(self._handler(self._request))
+            with Watch(self._request, self._effects).watching():
+                answer = self._handler(self._request)
         except ParentCommand as command:
             return self._took(command.args[0], for_parent=True)
+        return self._took(answer)
 
     async def arun(self) -> str:
         try:
-            return self._took(await self._handler(self._request))
+            with Watch(self._request, self._effects).watching():
+                answer = await self._handler(self._request)
         except ParentCommand as command:
             return self._took(command.args[0], for_parent=True)
+        return self._took(answer)
 
     def _took(self, answer: Any, *, for_parent: bool = False) -> str:
         self._answer = (answer, for_parent)
@@ -135,35 +162,39 @@ class WaypostMiddleware(AgentMiddleware[Any, Any, Any]):
 
     def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Answer]) -> Answer:
         """Answer `request` with its recorded result, or else run `handler` between an intent and an outcome."""
-        attempt = _ToolCall(request, handler)
-        with threads_of(attempt.saver).use_thread(attempt.config["thread_id"]) as thread:
-            call = attempt.prepare(thread, self._effects)
-            return attempt.answer(thread.call(call, attempt, self._effects.get(call.tool, {})))
+        with bubbling_up():
+            attempt = _ToolCall(request, handler, self._effects)
+            with threads_of(attempt.saver).use_thread(attempt.config["thread_id"]) as thread:
+                call = attempt.prepare(thread)
+                return attempt.answer(thread.call(call, attempt, self._effects.get(call.tool, {})))
 
     async def awrap_tool_call(
         self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[Answer]]
     ) -> Answer:
         """As `wrap_tool_call`, for an async graph."""
-        attempt = _ToolCall(request, handler)
-        async with threads_of(attempt.saver).ause_thread(attempt.config["thread_id"]) as thread:
-            call = await in_thread(attempt.prepare, thread, self._effects)
-            return attempt.answer(await thread.acall(call, attempt, self._effects.get(call.tool, {})))
+        with bubbling_up():
+            attempt = _ToolCall(request, handler, self._effects)
+            async with threads_of(attempt.saver).ause_thread(attempt.config["thread_id"]) as thread:
+                call = await in_thread(attempt.prepare, thread)
+                return attempt.answer(await thread.acall(call, attempt, self._effects.get(call.tool, {})))
 
     def wrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
     ) -> ModelResponse[Any]:
         """Check the run's budget, and give each call in `request` a result, before `handler` asks the model."""
         config = get_config()["configurable"]
-        with threads_of(_saver(config)).use_thread(config["thread_id"]) as thread:
-            return _heard(thread, handler(_with_every_result(thread, request)))
+        with bubbling_up(), threads_of(_saver(config)).use_thread(config["thread_id"]) as thread:
+            return _heard(thread, handler(_with_every_result(thread, request, self._effects)))
 
     async def awrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]]
     ) -> ModelResponse[Any]:
         """As `wrap_model_call`, for an async graph."""
         config = get_config()["configurable"]
-        async with threads_of(_saver(config)).ause_thread(config["thread_id"]) as thread:
-            return _heard(thread, await handler(await off_loop(lambda: _with_every_result(thread, request))))
+        with bubbling_up():
+            async with threads_of(_saver(config)).ause_thread(config["thread_id"]) as thread:
+                whole = await off_loop(lambda: _with_every_result(thread, request, self._effects))
+                return _heard(thread, await handler(whole))
 
 
 def _heard(thread: Thread, response: ModelResponse[Any]) -> ModelResponse[Any]:
@@ -174,10 +205,12 @@ def _heard(thread: Thread, response: ModelResponse[Any]) -> ModelResponse[Any]:
     return response
 
 
-def _with_every_result(thread: Thread, request: ModelRequest[Any]) -> ModelRequest[Any]:
+def _with_every_result(
+    thread: Thread, request: ModelRequest[Any], effects: dict[str, dict[str, Any]]
+) -> ModelRequest[Any]:
     """New input after a crash makes LangGraph drop the open calls. The model must not just make them again."""
     session = thread.session
-    messages = request.messages
+    messages = _without_placeholders(request.messages)
     whole: list[AnyMessage] = []
     for position, message in enumerate(messages):
         whole.append(message)
@@ -195,7 +228,20 @@ def _with_every_result(thread: Thread, request: ModelRequest[Any]) -> ModelReque
             if session.draft.pending(call.id):
                 thread.abandon(call)
             if call.provider_id not in answered:
-                result = thread.result(call.id) or Result(False, "This call was not run.", None)
+                unknown = _UNFINISHED_READ if is_read(effects, call.tool) else "This call was not run."
+                result = thread.result(call.id) or Result(False, unknown, None)
                 whole.append(_message(call, result.text, done=result.done))
     thread.before_request()
-    return request if len(whole) == len(messages) else request.override(messages=whole)
+    return request.override(messages=whole)
+
+
+def _without_placeholders(messages: list[AnyMessage]) -> list[AnyMessage]:
+    """Those for calls that could not be parsed stay, since the ledger has nothing to put in their place."""
+    kept: list[AnyMessage] = []
+    calls: list[str | None] = []
+    for message in messages:
+        if isinstance(message, AIMessage):
+            calls = [call["id"] for call in message.tool_calls]
+        if not (isinstance(message, ToolMessage) and message.tool_call_id in calls and is_placeholder(message)):
+            kept.append(message)
+    return kept

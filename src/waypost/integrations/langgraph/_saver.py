@@ -31,10 +31,12 @@ from waypost._runs.options import Path, RunOptions
 from waypost._storage.catalog import Point
 from waypost.integrations._host import AnyStore, check_setup, in_thread, opened
 from waypost.integrations._pool import WAIT_SECONDS, delete_run, read_fold, run_id
-from waypost.integrations.langgraph._history import History, Key, PendingNote, Recent, Saved, restored, shrunk
+from waypost.integrations.langgraph._history import INPUT, History, Key, PendingNote, Recent, Saved, restored, shrunk
+from waypost.integrations.langgraph._inputs import has_only_known_messages, is_same_input
 from waypost.integrations.langgraph._thread import LANGGRAPH, Thread, Threads
 
-_TRIGGERS = ("branch:", "__start__")  # channels that make a node run next
+_TRIGGERS = ("branch:", INPUT)  # channels that make a node run next
+_TASKS = "__pregel_tasks"
 
 
 def threads_of(saver: WaypostSaver) -> Threads:
@@ -220,14 +222,35 @@ class WaypostSaver(BaseCheckpointSaver[int]):
                 channels[name] = owned.pack(draft, self.serde, values[name], before.get(name))
             rest = owned.dump(self.serde, shrunk(checkpoint))
             about = owned.dump(self.serde, get_serializable_checkpoint_metadata(config, metadata))
-            owned.record(**draft.put((namespace, checkpoint["id"]), Saved(parent, rest, about, channels)))
+            resent = self._resent(owned, parent, values[INPUT]) if not namespace and INPUT in values else None
+            owned.record(
+                **draft.put((namespace, checkpoint["id"]), Saved(parent, rest, about, channels)), resent=resent
+            )
             if "messages" in new_versions and isinstance(values.get("messages"), builtins.list):
                 owned.show(values["messages"])
             elif "messages" in new_versions and parent:  # a DeltaChannel, which has only its writes
                 self._show_writes(owned, (namespace, parent))
-            goes_on = namespace or values.get("__pregel_tasks") or any(name.startswith(_TRIGGERS) for name in channels)
+            goes_on = namespace or values.get(_TASKS) or any(name.startswith(_TRIGGERS) for name in channels)
             owned.commit(status="active" if goes_on else "done")
         return _config(thread, namespace, checkpoint["id"])
+
+    def _resent(self, owned: Thread, parent: str | None, given: Any) -> str | None:
+        """If the thread has had this input before, whether it was `answered` or left `unfinished`."""
+        history = owned.history
+        is_known = has_only_known_messages(owned, given)
+        has_nested_effects = bool(history.nested_tools or history.dropped_tools)
+        if history.input is None or not (is_known or has_nested_effects):
+            return None
+        latest = history.find("", None)
+        if latest is None or latest[1] != parent:  # time travel
+            return None
+        channels = history.saved[latest].channels
+        has_tasks = _TASKS in channels and self._load(history, channels[_TASKS])
+        is_unfinished = has_tasks or any(name.startswith(_TRIGGERS) for name in channels)
+        is_the_last = is_same_input(given, self._load(history, history.input))
+        if is_unfinished and is_the_last and not history.is_answered:
+            return "unfinished"
+        return "answered" if is_known else None
 
     def _show_writes(self, owned: Thread, key: Key) -> None:
         for write in owned.history.writes(key):

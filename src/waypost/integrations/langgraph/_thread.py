@@ -13,12 +13,16 @@ from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from msgspec import DecodeError, msgpack
 
-from waypost._base.errors import RunBusy, WaypostError
+from waypost._base.errors import RunBusy, UsageError, WaypostError
 from waypost._base.secrets import Secrets
 from waypost._dialects import Reply, ToolCall
 from waypost._dialects.blocks import count_at
+from waypost._effects.results import as_data
 from waypost._formats.chat import chat_reply
+from waypost._journal.kinds import EffectClass
 from waypost._journal.notes import private_note
+from waypost._journal.records import Pending
+from waypost._runs.calls.waiting import hold_run
 from waypost._runs.options import Path, RunOptions
 from waypost.integrations._host import AnyStore, Host, name_for
 from waypost.integrations._pool import Pool, run_id
@@ -26,13 +30,14 @@ from waypost.integrations.langgraph._history import FORMAT, History, PendingNote
 
 LANGGRAPH = "langgraph"
 _SAVE_SECONDS = 120
+_TASK_RESULT_SECONDS = 10.0
 _ARRIVAL_SECONDS = 2.0
 
 
 def message_name(message: BaseMessage, position: int) -> str:
     """Providers reuse call ids, so a reply is known by its own id, or failing that by its place."""
     calls = [call["id"] for call in message.tool_calls] if isinstance(message, AIMessage) else []
-    return name_for(message.id or [position, message.text], calls)
+    return name_for(message.id or [position, str(message.text)], calls)
 
 
 def as_reply(message: AIMessage) -> Reply:
@@ -65,6 +70,13 @@ def _cached_tokens(details: Any, tier: str) -> dict[str, int]:
 def is_from_provider(message: AIMessage) -> bool:
     """False for an example or a greeting that the program put in the model's mouth."""
     return bool(message.usage_metadata or message.response_metadata)
+
+
+def is_placeholder(message: BaseMessage) -> bool:
+    """deepagents fills in a result for each call that LangGraph dropped. The ledger knows what really came of it."""
+    if not isinstance(message, ToolMessage) or message.status != "error":
+        return False
+    return message.text.startswith(f"Tool call {message.name} with id {message.tool_call_id} ")
 
 
 def _without_secrets(value: Any, secrets: Secrets) -> Any:
@@ -149,7 +161,7 @@ class Thread(Host):
             name = message_name(message, position)
             if message.id:
                 looked_at.add(message.id)
-            if name in self.history.shown or name in shown:
+            if name in self.history.shown or name in shown or is_placeholder(message):
                 continue
             shown.append(name)
             text = str(message.text)
@@ -162,14 +174,53 @@ class Thread(Host):
         if shown:
             self.record(shown=shown)
 
-    def await_saved(self, checkpoints: Mapping[str, str]) -> None:
-        """LangGraph saves in the background. Until it has, a restart would ask the model again, for a new call."""
+    def await_saved(self, checkpoints: Iterable[str]) -> None:
+        """LangGraph saves in the background. Until it has, a restart would ask the model again, for a new call.
+
+        They are known by id alone: inside a `@task`, LangGraph names namespaces in which it never saves.
+        """
+        ids = set(checkpoints)
         with self._saved:
-            if not self._saved.wait_for(lambda: self.history.saved.keys() >= checkpoints.items(), _SAVE_SECONDS):
+            if not self._saved.wait_for(lambda: self.history.ids >= ids, _SAVE_SECONDS):
                 raise WaypostError(
                     f"LangGraph has not saved the reply of thread {self.run.id}, so its tool was not run. "
                     'Invoke the graph with durability="sync" to see why.'
                 )
+
+    def await_task_result(self, tool: str, call_id: str) -> None:
+        """In the functional API a reply is saved only as the result of a `@task`, and that in the background."""
+        needle = call_id.encode(errors="replace")
+
+        def is_saved() -> bool:
+            return any(needle in data for _, data in reversed(self.history.items))
+
+        with self._saved:
+            if not self._saved.wait_for(is_saved, _TASK_RESULT_SECONDS):
+                raise UsageError(
+                    f"The reply that calls {tool} is not saved, so a restart would call it again. "
+                    "Ask the model in a @task of its own, which returns the reply."
+                )
+
+    def check_input(self, call: ToolCall, effect: EffectClass, *, is_nested: bool) -> None:
+        """Hold an outside effect that an input sent for the second time may be repeating.
+
+        `is_nested`: the call is in work that LangGraph starts afresh at a new input, so no model will see its result.
+        """
+        with self.lock:
+            session = self.session
+            history = self.history
+            if self.result(call.id):
+                return
+            pending = session.draft.pending(call.id)
+            is_ruled_on = pending is not None and (pending.cleared or pending.stage != "new")
+            if not is_ruled_on and (history.is_answered or call.tool in history.dropped_tools):
+                reason = "this input was sent before, and its effects may have been made then"
+                args = session.secrets.hide(as_data(call.args))
+                held = pending or Pending(call.id, call.tool, effect=effect, args=args)
+                is_new = session.draft.hold(held, "repeat", reason)
+                raise hold_run(session, f"{call.tool}: {reason}", is_new=is_new, files=not session.running)
+            if is_nested and call.tool not in history.nested_tools:
+                self.record(nested=call.tool)
 
     def await_arrival(self, calls: Iterable[ToolCall]) -> None:
         """LangGraph starts a reply's calls together, so one lets those before it get their places in the queue.

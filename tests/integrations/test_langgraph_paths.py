@@ -1,0 +1,313 @@
+"""Every way in which LangChain and LangGraph reach a tool, and everything that they put between it and the ledger."""
+
+import asyncio
+import pickle
+import re
+from pathlib import Path
+from typing import Annotated, TypedDict
+
+import pytest
+from langchain.agents import create_agent
+from langchain.agents.middleware import (
+    AgentMiddleware,
+    ModelFallbackMiddleware,
+    ModelRetryMiddleware,
+    ToolErrorMiddleware,
+    ToolRetryMiddleware,
+)
+from langchain.chat_models import init_chat_model
+from langchain.tools import tool
+from langchain_core.messages import AIMessage, HumanMessage, convert_to_messages
+from langgraph.channels import DeltaChannel
+from langgraph.func import entrypoint, task
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.prebuilt import ToolNode
+from langgraph.types import RetryPolicy
+from pydantic import TypeAdapter
+
+import waypost
+from waypost.integrations.langgraph import WaypostMiddleware, WaypostSaver, _thread
+from waypost.testing import Reply
+
+CONFIG = {"configurable": {"thread_id": "t"}}
+GO = {"messages": ["go"]}
+PAY = Reply("", [("pay", {})])
+HANDLERS = {
+    "retry": lambda: ToolRetryMiddleware(initial_delay=0),
+    "error": lambda: ToolErrorMiddleware(on_error=lambda error, request: "It failed."),
+}
+
+
+@pytest.fixture
+def saver(store):
+    with WaypostSaver(store) as made:
+        yield made
+
+
+class Bank:
+    """Its `pay` raises each of `errors` in turn, after the payment."""
+
+    def __init__(self, *errors):
+        self.payments = 0
+        self.errors = list(errors)
+
+    def pay(self):
+        """Pay."""
+        self.payments += 1
+        if self.errors:
+            raise self.errors.pop(0)
+        return "paid"
+
+
+def until_paid(prompt):
+    return "over" if "paid" in prompt.results or len(prompt.results) > 2 else PAY
+
+
+def invoke(graph, given, mode="sync"):
+    return graph.invoke(given, CONFIG) if mode == "sync" else asyncio.run(graph.ainvoke(given, CONFIG))
+
+
+def hold_of(graph, given, mode="sync"):
+    with pytest.raises(waypost.RunWaiting) as waiting:
+        invoke(graph, given, mode)
+    assert pickle.loads(pickle.dumps(waiting.value)).holds == waiting.value.holds
+    (hold,) = waiting.value.holds
+    return hold
+
+
+@pytest.mark.parametrize("mode", ["sync", "async"])
+@pytest.mark.parametrize("place", [0, 1])
+@pytest.mark.parametrize("handler", HANDLERS)
+def test_no_middleware_repeats_or_hides_a_call_in_doubt(handler, place, mode, serve, store, saver):
+    serve(until_paid)
+    bank = Bank(ConnectionResetError())
+    middleware = [WaypostMiddleware()]
+    middleware.insert(place, HANDLERS[handler]())
+    agent = create_agent("openai:m", [bank.pay], checkpointer=saver, middleware=middleware)
+    hold = hold_of(agent, GO, mode)
+    assert hold.status == "in_doubt" and "ConnectionResetError" in hold.reason
+    store.resolve("t", hold.id, done="paid", wait=30)
+    assert (invoke(agent, None, mode)["messages"][-1].text, bank.payments) == ("over", 1)
+
+
+@pytest.mark.parametrize(("effect", "error"), [("read", OSError()), ("external", waypost.ToolFailed("Busy."))])
+def test_a_retry_that_is_safe_still_happens(effect, error, serve, saver):
+    server = serve(until_paid)
+    bank = Bank(error)
+    middleware = [WaypostMiddleware(effects={"pay": effect}), HANDLERS["retry"]()]
+    invoke(create_agent("openai:m", [bank.pay], checkpointer=saver, middleware=middleware), GO)
+    assert (bank.payments, len(server.requests)) == (2, 2)
+
+
+def test_a_middleware_cannot_run_a_finished_call_again(serve, saver):
+    class Twice(AgentMiddleware):
+        def wrap_tool_call(self, request, handler):
+            handler(request)
+            return handler(request)
+
+    serve(until_paid)
+    bank = Bank()
+    agent = create_agent("openai:m", [bank.pay], checkpointer=saver, middleware=[WaypostMiddleware(), Twice()])
+    assert "a second time" in hold_of(agent, GO).reason
+    assert bank.payments == 1
+
+
+@pytest.mark.parametrize("place", [0, 2])
+def test_a_budget_gets_through_model_retries_and_fallbacks(place, serve, store):
+    server = serve(until_paid)
+    middleware = [ModelRetryMiddleware(initial_delay=0), ModelFallbackMiddleware("openai:other")]
+    middleware.insert(place, WaypostMiddleware())
+    with WaypostSaver(store, budget=waypost.Budget(turns=1)) as saver, pytest.raises(waypost.RunPaused):
+        invoke(create_agent("openai:m", [Bank().pay], checkpointer=saver, middleware=middleware), GO)
+    assert len(server.requests) == 1
+
+
+def graph_of(saver, function, effect="external", **options):
+    def model(state):
+        return {"messages": [AIMessage("", tool_calls=[{"id": "0", "name": "pay", "args": {}}])]}
+
+    ledger = WaypostMiddleware(effects={"pay": effect})
+    tools = ToolNode([function], wrap_tool_call=ledger.wrap_tool_call, handle_tool_errors=True)
+    builder = StateGraph(MessagesState).add_node("model", model).add_node("tools", tools, **options)
+    return builder.add_edge(START, "model").add_edge("model", "tools").compile(checkpointer=saver)
+
+
+def test_a_hold_gets_through_a_tool_node_and_its_policies(saver):
+    bank = Bank(ConnectionResetError())
+    graph = graph_of(saver, bank.pay, retry_policy=RetryPolicy(), error_handler=lambda state: {"messages": ["failed"]})
+    assert (hold_of(graph, GO).status, bank.payments) == ("in_doubt", 1)
+
+
+@pytest.mark.parametrize("effect", ["read", "external"])
+@pytest.mark.parametrize("error", [waypost.RunWaiting("other", []), waypost.RunPaused("A budget.")], ids=repr)
+def test_another_runs_stop_gets_out_of_a_tool(error, effect, saver):
+    bank = Bank(error)
+    with pytest.raises(type(error)):
+        invoke(graph_of(saver, bank.pay, effect), GO)
+    assert bank.payments == 1
+
+
+def test_bad_arguments_go_to_the_model_but_a_validation_error_in_the_tool_is_a_doubt(serve, saver):
+    serve(lambda prompt: Reply("", [("pay", {"amount": 5 if prompt.results else "five"})]))
+    paid = []
+
+    def pay(amount: int):
+        """Pay."""
+        paid.append(amount)
+        return TypeAdapter(int).validate_python("an odd receipt")
+
+    agent = create_agent("openai:m", [pay], checkpointer=saver, middleware=[WaypostMiddleware()])
+    assert (hold_of(agent, GO).args, paid) == ({"amount": 5}, [5])
+
+
+def first_tool(prompt):
+    return prompt.results[-1] if prompt.results else Reply("", [(prompt.tools[0], {})])
+
+
+def delegating(saver, inner, **effects):
+    delegate = tool("delegate", description="Delegate.")(lambda: inner.invoke(GO)["messages"][-1].text)
+    return create_agent("openai:m", [delegate], checkpointer=saver, middleware=[WaypostMiddleware(effects=effects)])
+
+
+def test_a_sub_agent_outside_the_ledger_is_refused_inside_a_read(serve, saver):
+    serve(first_tool)
+    bank = Bank()
+    inner = create_agent("openai:m", [bank.pay], middleware=[HANDLERS["retry"]()])
+    with pytest.raises(waypost.UsageError, match="inside delegate would run pay outside the ledger"):
+        invoke(delegating(saver, inner, delegate="read"), GO)
+    assert bank.payments == 0
+    assert invoke(delegating(saver, inner, delegate="read", pay="read"), None)["messages"][-1].text == "paid"
+
+
+def test_a_sub_agents_hold_does_not_clear_the_effect_around_it(serve, store, saver):
+    serve(first_tool)
+    inner = create_agent("openai:m", [Bank(TimeoutError()).pay], middleware=[WaypostMiddleware()])
+    with pytest.raises(waypost.RunWaiting):
+        invoke(delegating(saver, inner), GO)
+    saver.close()
+    assert {call.tool: call.status for call in store.read("t").open_calls} == dict.fromkeys(
+        ["delegate", "pay"], "in_doubt"
+    )
+
+
+def agent_in_a_task(saver, bank):
+    agent = create_agent("openai:m", [bank.pay], middleware=[WaypostMiddleware()])
+
+    @task(retry_policy=RetryPolicy())
+    def step():
+        return agent.invoke(GO)["messages"][-1].text
+
+    return entrypoint(checkpointer=saver)(lambda _: step().result())
+
+
+def tool_node_in_a_task(saver, bank, *, saves_the_reply=True):
+    model = init_chat_model("openai:m").bind_tools([bank.pay])
+    tools = ToolNode([bank.pay], wrap_tool_call=WaypostMiddleware().wrap_tool_call)
+
+    @task
+    def ask(messages):
+        return model.invoke(messages)
+
+    @task
+    def act(reply):
+        return tools.invoke([reply])
+
+    @entrypoint(checkpointer=saver)
+    def flow(_):
+        reply = ask(["go"]).result() if saves_the_reply else model.invoke(["go"])
+        return ask(["go", reply, *act(reply).result()]).result().text
+
+    return flow
+
+
+@pytest.mark.parametrize("build", [agent_in_a_task, tool_node_in_a_task])
+def test_the_functional_api_has_its_calls_in_the_ledger(build, serve, store, saver):
+    server = serve(until_paid)
+    bank = Bank(TimeoutError())
+    flow = build(saver, bank)
+    store.resolve("t", hold_of(flow, 1).id, done="paid", wait=30)
+    assert (invoke(flow, None), bank.payments, len(server.requests)) == ("over", 1, 2)
+    assert (invoke(flow, 1), bank.payments) == ("over", 2)
+
+
+@pytest.mark.parametrize("build", [agent_in_a_task, tool_node_in_a_task])
+def test_starting_an_unfinished_workflow_afresh_holds_its_repeats(build, serve, store, saver):
+    serve(until_paid)
+    bank = Bank(TimeoutError())
+    flow = build(saver, bank)
+    store.resolve("t", hold_of(flow, 1).id, done="paid", wait=30)
+    repeat = hold_of(flow, 1)
+    assert (repeat.status, hold_of(flow, None).id) == ("repeat", repeat.id)
+    store.resolve("t", repeat.id, done="paid", wait=30)
+    assert (invoke(flow, None), bank.payments) == ("over", 1)
+
+
+def test_a_call_whose_reply_no_task_saved_is_refused(serve, saver, monkeypatch):
+    monkeypatch.setattr(_thread, "_TASK_RESULT_SECONDS", 0.1)
+    serve(until_paid)
+    bank = Bank()
+    with pytest.raises(waypost.UsageError, match="Ask the model in a @task"):
+        invoke(tool_node_in_a_task(saver, bank, saves_the_reply=False), 1)
+    assert bank.payments == 0
+
+
+def test_a_message_needs_no_id(saver):
+    def add(state, writes):
+        return [*(state or []), *convert_to_messages([message for write in writes for message in write])]
+
+    class State(TypedDict):
+        messages: Annotated[list, DeltaChannel(add)]
+
+    reply = AIMessage("", tool_calls=[{"id": "0", "name": "pay", "args": {}}])
+    builder = StateGraph(State).add_node("model", lambda _: {"messages": [reply]})
+    builder.add_node("tools", ToolNode([Bank().pay], wrap_tool_call=WaypostMiddleware().wrap_tool_call))
+    graph = builder.add_edge(START, "model").add_edge("model", "tools").compile(checkpointer=saver)
+    assert invoke(graph, GO)["messages"][-1].text == "paid"
+
+
+def test_an_answered_message_makes_no_new_effect_but_a_new_or_edited_one_does(serve, store, saver):
+    serve(lambda prompt: "over" if prompt.messages[-1]["role"] == "tool" else PAY)
+    bank = Bank()
+    agent = create_agent("openai:m", [bank.pay], checkpointer=saver, middleware=[WaypostMiddleware()])
+    for words, id in [("Pay.", "a"), ("Pay.", "b"), ("Pay more.", "b")]:
+        invoke(agent, {"messages": [HumanMessage(words, id=id)]})
+    saver.close()
+    hold = hold_of(agent, {"messages": [{"role": "user", "content": "Pay.", "id": "a"}]})
+    assert (hold.status, bank.payments) == ("repeat", 3)
+    store.resolve("t", hold.id, retry=True, wait=30)
+    assert (invoke(agent, None)["messages"][-1].text, bank.payments) == ("over", 4)
+
+
+def deep_agent(saver, bank):
+    """The one that the manual builds."""
+    manual = (Path(__file__).parents[2] / "docs" / "integrations.md").read_text()
+    (snippet,) = [code for code in re.findall(r"```py\n(.*?)```", manual, re.S) if "create_deep_agent" in code]
+    names = {"WaypostMiddleware": WaypostMiddleware, "saver": saver, "tools": [bank.pay]}
+    names["model"] = init_chat_model("openai:m")
+    exec(snippet, names)
+    return names["agent"]
+
+
+def delegate_and_pay(prompt):
+    if "task" in prompt.tools and not prompt.results:
+        return Reply("", [("task", {"description": "Pay.", "subagent_type": "general-purpose"})])
+    return prompt.results[-1] if prompt.results else PAY
+
+
+def test_the_manuals_deep_agent_recovers_its_sub_agents_call(serve, store, saver):
+    server = serve(delegate_and_pay)
+    bank = Bank(TimeoutError())
+    hold = hold_of(deep_agent(saver, bank), GO)
+    store.resolve("t", hold.id, done="paid", wait=30)
+    answer = invoke(deep_agent(saver, bank), None)["messages"][-1].text
+    assert (hold.tool, answer, bank.payments, len(server.requests)) == ("pay", "paid", 1, 4)
+
+
+def test_a_deep_agent_is_told_what_came_of_a_call_that_new_input_dropped(serve, store, saver):
+    serve(until_paid)
+    bank = Bank(TimeoutError())
+    agent = deep_agent(saver, bank)
+    hold = hold_of(agent, GO)
+    assert hold_of(agent, {"messages": ["well?"]}).id == hold.id
+    store.resolve("t", hold.id, done="paid", wait=30)
+    assert (invoke(agent, None)["messages"][-1].text, bank.payments) == ("over", 1)
