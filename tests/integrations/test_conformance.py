@@ -65,7 +65,7 @@ def test_every_adapter_that_runs_tools_has_a_driver():
     folder = Path(waypost.integrations.__file__).parent
     adapters = {module.name for module in pkgutil.iter_modules([folder]) if not module.name.startswith("_")}
     driven = {name.partition("-")[0] for name in DRIVERS}
-    assert adapters - driven - {"langgraph"} == WITHOUT_A_LOOP.keys()  # test_langgraph_middleware.py has its rules
+    assert adapters - driven == WITHOUT_A_LOOP.keys()
 
 
 def test_an_answered_input_makes_no_new_effect_and_no_new_request(drive, model, store):

@@ -272,10 +272,20 @@ def test_an_answered_message_makes_no_new_effect_but_a_new_or_edited_one_does(se
     for words, id in [("Pay.", "a"), ("Pay.", "b"), ("Pay more.", "b")]:
         invoke(agent, {"messages": [HumanMessage(words, id=id)]})
     saver.close()
-    hold = hold_of(agent, {"messages": [{"role": "user", "content": "Pay.", "id": "a"}]})
-    assert (hold.status, bank.payments) == ("repeat", 3)
+    before = agent.get_state(CONFIG).values
+    assert invoke(agent, {"messages": [{"role": "user", "content": "Pay.", "id": "a"}]}) == before
+    assert bank.payments == 3
+
+
+def test_a_graph_that_acts_on_an_answered_message_is_held(store, saver):
+    bank = Bank()
+    graph = graph_of(saver, bank.pay)
+    given = {"messages": [{"role": "user", "content": "Pay.", "id": "a"}]}
+    invoke(graph, given)
+    hold = hold_of(graph, given)
+    assert (hold.status, bank.payments) == ("repeat", 1)
     store.resolve("t", hold.id, retry=True, wait=30)
-    assert (invoke(agent, None)["messages"][-1].text, bank.payments) == ("over", 4)
+    assert (invoke(graph, None)["messages"][-1].text, bank.payments) == ("paid", 2)
 
 
 def deep_agent(saver, bank):

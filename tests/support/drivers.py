@@ -12,9 +12,12 @@ import inspect
 import agents
 import openai
 import pydantic_ai
+from langchain.agents import create_agent
+from langchain.agents.middleware import ModelRetryMiddleware, ToolRetryMiddleware
 
 import waypost
 from waypost.integrations import current_call, openai_agents
+from waypost.integrations.langgraph import WaypostMiddleware, WaypostSaver
 from waypost.integrations.pydantic_ai import WaypostCapability
 
 RUN = "r"
@@ -69,6 +72,31 @@ def own_loop(store, tools, effects, **options):
 def own_agent(store, tools, effects, **options):
     agent = waypost.Agent("openai:m", tools=_own_tools(tools, effects), store=store)
     return agent.run(RUN, goal=GOAL, **options).answer
+
+
+def _langgraph_answer(store, tools, middleware, invoke, options):
+    config = {"configurable": {"thread_id": RUN}}
+    with WaypostSaver(store, **options) as saver:
+        agent = create_agent("openai:m", tools, checkpointer=saver, middleware=middleware)
+        given = {"messages": [{"role": "user", "content": GOAL, "id": "goal"}]}
+        return invoke(agent, None if agent.get_state(config).next else given, config)["messages"][-1].text
+
+
+@driver("langgraph")
+def langgraph_invoke(store, tools, effects, **options):
+    def invoke(agent, given, config):
+        return agent.invoke(given, config)
+
+    return _langgraph_answer(store, tools, [WaypostMiddleware(effects=effects)], invoke, options)
+
+
+@driver("langgraph-async")
+def langgraph_ainvoke(store, tools, effects, **options):
+    def invoke(agent, given, config):
+        return asyncio.run(agent.ainvoke(given, config))
+
+    retries = [ModelRetryMiddleware(initial_delay=0, on_failure="error"), ToolRetryMiddleware(initial_delay=0)]
+    return _langgraph_answer(store, tools, [*retries, WaypostMiddleware(effects=effects)], invoke, options)
 
 
 def _openai_agent(tools):

@@ -12,7 +12,7 @@ from waypost.integrations.langgraph._thread import Thread, message_name
 
 def _messages_in(given: Any) -> list[BaseMessage]:
     """Empty if the input is not a conversation."""
-    found = given.get("messages") if isinstance(given, Mapping) else None
+    found: Any = given.get("messages") if isinstance(given, Mapping) else None
     try:
         return convert_to_messages(found if isinstance(found, list) else [found])
     except (TypeError, ValueError, KeyError, NotImplementedError):

@@ -184,6 +184,8 @@ class WaypostMiddleware(AgentMiddleware[Any, Any, Any]):
         """Check the run's budget, and give each call in `request` a result, before `handler` asks the model."""
         config = get_config()["configurable"]
         with bubbling_up(), threads_of(_saver(config)).use_thread(config["thread_id"]) as thread:
+            if recorded := _recorded_answer(thread, request, config):
+                return recorded
             return _heard(thread, handler(_with_every_result(thread, request, self._effects)))
 
     async def awrap_model_call(
@@ -193,8 +195,30 @@ class WaypostMiddleware(AgentMiddleware[Any, Any, Any]):
         config = get_config()["configurable"]
         with bubbling_up():
             async with threads_of(_saver(config)).ause_thread(config["thread_id"]) as thread:
+                if _ends_in_an_answer(request):
+                    recorded = await in_thread(_recorded_answer, thread, request, config)
+                    if recorded:
+                        return recorded
                 whole = await off_loop(lambda: _with_every_result(thread, request, self._effects))
                 return _heard(thread, await handler(whole))
+
+
+def _ends_in_an_answer(request: ModelRequest[Any]) -> bool:
+    messages = _messages_of(request.state)
+    last = messages[-1] if messages else None
+    return isinstance(last, AIMessage) and bool(last.id) and not last.tool_calls
+
+
+def _recorded_answer(
+    thread: Thread, request: ModelRequest[Any], config: Mapping[str, Any]
+) -> ModelResponse[Any] | None:
+    """For an input that has had its answer. With its own id, the message takes its own place in the state."""
+    if not _ends_in_an_answer(request):
+        return None
+    thread.await_saved(config["checkpoint_map"].values())  # the saver is the one that sees the input
+    if not thread.history.is_answered:
+        return None
+    return ModelResponse(_messages_of(request.state)[-1:], request.state.get("structured_response"))
 
 
 def _heard(thread: Thread, response: ModelResponse[Any]) -> ModelResponse[Any]:

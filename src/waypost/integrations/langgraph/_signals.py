@@ -33,7 +33,8 @@ def _recast(error: BaseException, kind: type[Exception]) -> Exception:
 
 
 def bubbling(error: Exception) -> Exception:
-    return error if isinstance(error, Bubbling) else _recast(error, _mixed(type(error)))
+    kind: Any = type(error)
+    return error if isinstance(error, Bubbling) else _recast(error, _mixed(kind))
 
 
 def plain(error: Exception) -> Exception:

@@ -15,7 +15,8 @@ from langchain_core.tracers.context import register_configure_hook
 from langgraph.errors import GraphBubbleUp
 from langgraph.prebuilt.tool_node import ToolCallRequest
 
-from waypost._base.errors import RunPaused, RunWaiting, ToolFailed, UsageError, WaypostError
+from waypost._base.errors import ToolFailed, UsageError, WaypostError
+from waypost._effects.invoke import halt_in
 from waypost._effects.tools import OUTSIDE
 from waypost.integrations._calls import is_read
 from waypost.integrations.langgraph._signals import bubbling, plain
@@ -73,8 +74,8 @@ class Watch(BaseCallbackHandler):
             self._error = self._error or error
         finally:
             _watching.reset(token)
-        if isinstance(self._error, RunWaiting | RunPaused):
-            raise plain(self._error)  # else it would count as an `interrupt()`, after which a tool just runs again
+        if halt := halt_in(self._error):
+            raise plain(halt)  # else it would count as an `interrupt()`, after which a tool just runs again
         if self._error:
             raise plain(self._error) if self._is_outside else self._error
 
@@ -116,5 +117,5 @@ class Watch(BaseCallbackHandler):
         self._running = None
         if not isinstance(error, Exception) or isinstance(error, ToolFailed) or _is_about_arguments(error):
             return
-        if self._is_outside or isinstance(error, RunWaiting | RunPaused):
+        if self._is_outside or halt_in(error):
             self._error = self._error or error
