@@ -55,6 +55,7 @@ if TYPE_CHECKING:
     from waypost._runs.api.run import Run
     from waypost._runs.api.views import RunView
     from waypost._runs.api.working import WorkingState
+    from waypost._runs.branches.others import OthersWork
     from waypost._runs.branches.preview import RewindPreview
     from waypost._runtimes.probes import RuntimeProbe
     from waypost._runtimes.sandbox import ExecResult
@@ -99,6 +100,7 @@ __all__ = [
     "ModelRefused",
     "OpenCall",
     "OpeningRun",
+    "OthersWork",
     "OutsideFailed",
     "Policy",
     "RecallHit",
@@ -155,6 +157,7 @@ _LAZY = {
     "_runs.api.run": ["Run"],
     "_runs.api.views": ["RunView"],
     "_runs.api.working": ["WorkingState"],
+    "_runs.branches.others": ["OthersWork"],
     "_runs.branches.preview": ["RewindPreview"],
     "_runtimes.probes": ["RuntimeProbe"],
     "_runtimes.sandbox": ["ExecResult"],

@@ -116,3 +116,16 @@ def test_a_command_that_has_no_keyboard_does_not_ask(terminal, serve, workspace,
     serve(commands("touch one"))
     shell = terminal(*RUN, through=["sh", "-c", line, "sh"])
     assert shell.exit_code() == 3 and QUESTION not in shell.screen and os.listdir(workspace) == []
+
+
+@pytest.mark.parametrize(("keys", "stays"), [(b"\n", True), (b"y\n", False)])
+def test_a_rewind_asks_before_it_takes_back_a_persons_file(store, workspace, tmp_path, keys, stays):
+    store.run("r", workspace=workspace).close()
+    (workspace / "mine.txt").write_text("mine")
+    store.run("r").close()
+    terminal = Terminal(tmp_path, ["rewind", "r@1"])
+    assert b"mine.txt" in terminal.until(b"[y/N] ")
+    terminal.type(keys)
+    assert (terminal.child.wait() != 0) == stays
+    os.close(terminal.ours)
+    assert (workspace / "mine.txt").exists() == stays

@@ -7,6 +7,7 @@ import pytest
 
 import waypost
 from support.episodes import processes_with, unique_nap
+from support.history import git, repository
 from support.tools import reply, wait_until
 from waypost.testing import Reply, ScriptedModel
 
@@ -143,3 +144,25 @@ def test_a_command_that_outlives_its_killed_owner_is_still_rolled_back(build, cl
     wait_until(lambda: (late := episode.workspace / "late").exists() and late.stat().st_mtime > time.time())
     assert cli("resume", "a").stdout == "Done.\n"
     assert os.listdir(episode.workspace) == ["input.txt"]
+
+
+def test_git_works_in_a_linked_worktree_whose_settings_stay_read_only(store, tmp_path):
+    main = repository(tmp_path / "main")
+    work = tmp_path / "work"
+    git(main, "worktree", "add", "-q", work)
+    git(main, "gc", "-q")
+    guarded = [".git", *(f"{main}/.git/{name}" for name in ("config", "hooks/pre-commit", "HEAD"))]
+    guarded += [f"{main}/.git/worktrees/work/{name}" for name in ("commondir", "config.worktree", "modules/config")]
+    model = ScriptedModel(
+        in_turn(
+            shell("echo b > b.txt && git add b.txt && git -c user.name=a -c user.email=a@example.com commit -qm boxed"),
+            shell(f"for file in {' '.join(guarded)}; do touch $file 2>/dev/null && echo $file; done > written"),
+            shell(f"ln -s elsewhere {main}/.git/worktrees/work/link"),
+        )
+    )
+    waypost.EpisodeAgent(model, baseline=waypost.Sandboxed(), store=store).run("a", goal="Go.", workspace=work)
+    assert git(work, "log", "--format=%s") == "boxed\nfirst"
+    assert (work / "written").read_text() == ""
+    assert not (main / ".git/worktrees/work/link").is_symlink()
+    store.rewind("a", 1)
+    assert (git(work, "log", "--format=%s"), git(work, "status", "--porcelain")) == ("first", "")

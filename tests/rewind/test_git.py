@@ -8,6 +8,7 @@ import pytest
 import waypost
 from support.history import git, repository, save
 from support.tools import folder_content, wait_until
+from waypost.testing import Reply, ScriptedModel
 
 
 def commit(folder, name, text="x"):
@@ -156,3 +157,127 @@ class TestPlainRepository:
             store.rewind("r", seq)
             assert (main / ".git/index.lock").exists()
         assert_sound(main)
+
+
+class TestLinkedWorktree:
+    @pytest.fixture
+    def staged(self, store, other):
+        """A checkpoint with something staged, and then a commit on another branch. Returns its SEQ."""
+        (other / "staged").write_text("s")
+        git(other, "add", "staged")
+        seq = save(store, "r", other, {})
+        with store.run("r"):
+            commit(other, "agent")
+            git(other, "checkout", "-qb", "topic")
+        return seq
+
+    def test_its_own_head_branch_and_index_go_back_and_nothing_else(self, store, main, other, staged, tmp_path):
+        first, left = head(main), head(other)
+        theirs = commit(main, "theirs")
+        git(main, "gc", "-q")
+        hook = main / ".git/hooks/reference-transaction"
+        hook.write_text(f"#!/bin/sh\ntouch {tmp_path}/ran\n")
+        hook.chmod(0o755)
+        store.gc()
+        moves = [(move.ref, move.new) for move in store.preview_rewind("r", staged).diff.refs]
+        assert moves == [("HEAD", "refs/heads/other"), ("refs/heads/other", first)]
+        undo = store.rewind("r", staged) - 2
+        assert not (tmp_path / "ran").exists()
+        assert (head(other), branch(other), git(other, "status", "--porcelain")) == (first, "other", "A  staged")
+        assert (head(main), git(main, "rev-parse", "topic")) == (theirs, left)
+        store.rewind("r", undo)
+        assert (head(other), branch(other)) == (left, "topic")
+        assert_sound(main, other)
+        assert store.verify().ok and store.read("r").recall("DIRC") == []
+
+    @pytest.mark.parametrize("fault", ["rewind.after:1", "restore.git:1", "restore.git:2", "restore.git:3"])
+    def test_a_killed_move_is_finished(self, cli, store, main, other, staged, fault):
+        cli("rewind", f"r@{staged}", env={"WAYPOST_FAULT": fault}, code=-9)
+        store.run("r").close()
+        assert (head(other), branch(other), git(other, "status", "--porcelain")) == (head(main), "other", "A  staged")
+        assert list(main.rglob("*.lock")) + list(main.rglob("waypost*")) == []
+
+    def test_a_commit_alone_needs_force_and_is_named(self, store, other, caplog):
+        first = head(other)
+        seq = save(store, "r", other, {})
+        git(other, "commit", "-qm", "my idea", "--allow-empty")
+        with pytest.raises(waypost.UnsavedChanges, match="refs/heads/other"):
+            store.rewind("r", seq)
+        store.rewind("r", seq, force=True)
+        assert head(other) == first and "my idea" in caplog.text
+
+    def test_a_merge_under_way_ends_and_comes_back(self, store, main, other):
+        commit(main, "a.txt", "one")
+        commit(other, "a.txt", "two")
+        before = save(store, "r", other, {})
+        git(other, "merge", "main", check=False)
+        during = save(store, "r", other, {})
+        store.rewind("r", before)
+        assert_sound(other)
+        assert git(other, "rev-parse", "-q", "--verify", "MERGE_HEAD", check=False) == ""
+        store.rewind("r", during)
+        assert git(other, "status", "--porcelain") == "UU a.txt" and git(other, "rev-parse", "MERGE_HEAD") == head(main)
+
+    def test_a_branch_that_another_worktree_has_taken_stays(self, store, main, other, staged):
+        first = head(main)
+        git(main, "checkout", "-q", "other")
+        theirs = commit(main, "theirs")
+        store.rewind("r", staged)
+        assert (head(other), branch(other), head(main)) == (first, "HEAD", theirs)
+
+    def test_a_pruned_commit_is_not_pointed_at(self, store, main, other, caplog):
+        commit(other, "lost")
+        seq = save(store, "r", other, {})
+        git(other, "reset", "-q", "--hard", "HEAD~")
+        git(main, "reflog", "expire", "--expire=now", "--all")
+        git(main, "gc", "-q", "--prune=now")
+        store.rewind("r", seq, force=True)
+        assert (other / "lost").exists() and head(other) == head(main) and "were not put back" in caplog.text
+        git(other, "fsck", "--full")
+
+    def test_a_copy_of_its_folder_has_no_right_to_it(self, store, other, tmp_path):
+        seq = save(store, "r", tmp_path / "copy", {".git": (other / ".git").read_text()})
+        theirs = commit(other, "theirs")
+        save(store, "r", tmp_path / "copy", {"f": "x"})
+        store.rewind("r", seq)
+        assert head(other) == theirs
+
+
+class TestOthersWork:
+    def writes(self, store, name):
+        model = ScriptedModel([Reply(calls=[("write_file", {"path": name, "content": "x"})])])
+        return waypost.Agent(model, shell="off", store=store)
+
+    @pytest.fixture
+    def mine(self, store, main):
+        """The id of a person's commit, which run `a` has since checkpointed, with a file of run `b`."""
+        self.writes(store, "by-a").run("a", goal="Write.", workspace=main)
+        self.writes(store, "by-b").run("b", goal="Write.", workspace=main)
+        id = commit(main, "mine")
+        store.run("a").close()
+        return id
+
+    def test_it_is_listed_and_a_script_is_not_stopped(self, cli, store, main, mine):
+        expected = [
+            {"run": "b", "paths": ["by-b"], "commits": []},
+            {
+                "run": None,
+                "paths": [".git/index", ".git/refs/heads/main", "mine"],
+                "commits": [f"{mine[:12]} add mine"],
+            },
+        ]
+        assert cli.json("rewind", "a@1", "--dry-run")["others"] == expected
+        assert "work by run b: by-b" in cli("rewind", "a@1", "--dry-run").stdout
+        assert cli.json("rewind", "a@1")["others"] == expected
+        assert not (main / "mine").exists()
+
+    def test_the_library_warns(self, store, mine, caplog):
+        assert store.preview_rewind("a", 1, only="conversation").others == []
+        store.rewind("a", 1)
+        assert "takes back work by run b: by-b" in caplog.text and "add mine" in caplog.text
+
+    def test_the_runs_own_work_and_housekeeping_are_not_listed(self, store, main):
+        self.writes(store, "by-a").run("a", goal="Write.", workspace=main)
+        git(main, "gc", "-q")
+        store.run("a").close()
+        assert store.preview_rewind("a", 1).others == []

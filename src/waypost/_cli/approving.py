@@ -40,6 +40,19 @@ def ask_approval(call: OpenCall) -> bool | str | None:
         return None
 
 
+def ask_yes(question: str, lines: list[str]) -> bool:
+    """Show the lines, and ask. Anything but a yes is a no. A background job cannot be asked, and goes on."""
+    if _is_in_background():
+        return True
+    try:
+        termios.tcflush(sys.stdin, termios.TCIFLUSH)
+        for line in lines:
+            say(line, error=True)
+        return _read_line(f"{question} [y/N] ").lower() in ("y", "yes")
+    except (EOFError, OSError, termios.error):
+        return False
+
+
 def _is_in_background() -> bool:
     """A background job that touched its terminal would be suspended, with the run still in its hands."""
     try:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import sys
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from waypost._base.errors import UsageError
+from waypost._base.errors import UsageError, WaypostError
 from waypost._base.text import name_some
 from waypost._cli.app import JsonOption, Reference, StoreOption, app, open_store, say, say_json, split
+from waypost._cli.approving import ask_yes, has_terminal
 from waypost._cli.history import as_text, say_diff
 from waypost._cli.settings import recorded_secrets
 from waypost._runs.access import set_secrets
@@ -23,6 +25,7 @@ def rewind(
     force: Annotated[bool, typer.Option("--force", help="First checkpoint the changes that none holds.")] = False,
     only: Annotated[Literal["files", "conversation"] | None, typer.Option(help="Leave the other as it is.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what would change, and change nothing.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Take back other people's work without asking.")] = False,
     store: StoreOption = None,
     json: JsonOption = False,
 ) -> None:
@@ -39,12 +42,30 @@ def rewind(
             else:
                 _say_preview(preview, refused=not force and only != "conversation")
             return
+        may_ask = has_terminal() and sys.stdout.isatty() and not (yes or json)
+        planned = opened.preview_rewind(id, to, only=only) if may_ask or json else None
+        if planned and may_ask and (force or not planned.unsaved):
+            _ask_about_others(planned)
         seq = opened.rewind(id, to, force=force, only=only)
         rewound = next(c for c in reversed(opened.log(id, after=seq - 2)) if c.kind == "rewind")
-    if json:
-        say_json({"id": id, "seq": seq, "turn": rewound.turn, "undo": rewound.seq - 1})
+    if json and planned:
+        say_json({"id": id, "seq": seq, "turn": rewound.turn, "undo": rewound.seq - 1, "others": planned.others})
     else:
         say(f"Rewound {id} {rewound.reason}. To undo: waypost rewind {id}@{rewound.seq - 1}")
+
+
+def _ask_about_others(preview: RewindPreview) -> None:
+    """`--force` has answered for the unsaved changes already."""
+    if {path for work in preview.others for path in work.paths} <= set(preview.unsaved):
+        return
+    if not ask_yes("Rewind?", _others_lines(preview)):
+        raise WaypostError("Nothing was rewound. To keep the files, rewind with --only conversation, or fork.")
+
+
+def _others_lines(preview: RewindPreview) -> list[str]:
+    from waypost._runs.branches.others import describe_work
+
+    return [f"This would take back {describe_work(work)}." for work in preview.others]
 
 
 def _say_preview(preview: RewindPreview, *, refused: bool) -> None:
@@ -54,6 +75,8 @@ def _say_preview(preview: RewindPreview, *, refused: bool) -> None:
     for effect in preview.effects:
         doubt = "" if effect["status"] == "done" else " (in doubt)"
         say(f"  {effect['tool']} {as_text(effect['args'], 200)}{doubt}")
+    for line in _others_lines(preview):
+        say(f"\n{line}")
     if preview.unsaved:
         outcome = "The rewind needs --force, which saves them first." if refused else "They would be saved first."
         say(f"\nNo checkpoint holds the changes to {name_some(preview.unsaved)}. {outcome}")

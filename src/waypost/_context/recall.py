@@ -78,11 +78,11 @@ def _note_documents(notes: Iterable[Note], turn: int) -> Iterator[RecallHit]:
 
 
 def _outputs(record: Record) -> list[bytes]:
-    """Its other blobs are images and PDFs, which have no text to search."""
+    """Its other blobs are images, PDFs and facts about the folder, which have no text to search."""
     media = {stored.ref for stored in record.media}
     for _, parts in record.progress.inbox_parts if record.progress else ():
         media |= {part.ref for part in parts if isinstance(part, Attachment)}
-    return [ref for ref in record.blobs if ref not in media]
+    return [ref for ref in record.blobs if ref not in media and ref not in record.unsearched]
 
 
 def _output_documents(refs: Iterable[bytes], blobs: Blobs | Batch, turn: int) -> Iterator[RecallHit]:

@@ -23,6 +23,7 @@ from waypost._episodes.contract import Contract, EpisodeFacts, facts_in, stage_f
 from waypost._episodes.folder_policy import secret_values
 from waypost._episodes.made_folder import MadeFolder, persisted_in, workspace_in
 from waypost._episodes.services import run_outside, shell, start_services, wind_down
+from waypost._episodes.worktree_mounts import remove_links, worktree_mounts
 from waypost._journal.kinds import Kind, Status
 from waypost._runs.access import session_of
 from waypost._runs.api.run import Run
@@ -34,6 +35,7 @@ from waypost._runtimes.sandbox import ExecResult, Sandbox
 from waypost._runtimes.spec import Spec
 from waypost._storage.catalog import Point
 from waypost._workspace import trees
+from waypost._workspace.git_worktree import LinkedWorktree
 from waypost._workspace.scan import SPECIAL
 
 T = TypeVar("T")
@@ -209,7 +211,14 @@ class OwnedEpisode:
         persist = persisted_in(folder, recipe)
         env = recipe.env | secret_values(recipe.secrets, session.secrets.by_name())
         spec = replace(spec, label=sandbox_label(session.run), workspace=workspace, persist=persist, env=env)
+        if worktree := self._linked_worktree(workspace):
+            taken = [bind.target for bind in spec.binds()]
+            spec = replace(spec, mounts=spec.mounts + worktree_mounts(worktree, spec.workdir, taken))
         return replace(spec, mounts=spec.mounts + store_covers(spec, storage, cache))
+
+    def _linked_worktree(self, workspace: Path) -> LinkedWorktree | None:
+        """Only a person's own folder can be one."""
+        return LinkedWorktree.of(workspace) if self.facts.recipe else None
 
     def lay_out(self, folder: Path) -> None:
         """Unpack the baseline's workspace into a folder other than the episode's own."""
@@ -276,6 +285,8 @@ class OwnedEpisode:
         self.sandbox = None
         if sandbox:
             sandbox.stop()
+            if worktree := self._linked_worktree(self.folder):
+                remove_links(worktree)
 
     def _stop(self, status: Status | None = None, reason: str = "", kind: Kind = "stop") -> int:
         session = self.session

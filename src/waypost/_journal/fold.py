@@ -163,7 +163,7 @@ def branched(progress: Progress) -> Progress:
     """The progress that a fork or rewind starts with."""
     pending = tuple(_reopened(pending, progress.tree) for pending in progress.pending)
     status: Status = progress.status if progress.status in ("done", "waiting") else "active"
-    return replace(progress, status=status, pending=pending, restoring=None)
+    return replace(progress, status=status, pending=pending, restoring=None, worktree_move=None)
 
 
 def _reopened(pending: Pending, tree: bytes | None) -> Pending:

@@ -92,6 +92,9 @@ class Progress(Stored):
     setbacks: int = 0  # how many in a row
     container: str = ""  # the provider's, if the next request must name it
     inbox_parts: tuple[tuple[str, list[StoredPart]], ...] = ()  # by their text, the inbox's messages that have media
+    worktree: bytes | None = None  # the ref of a `WorktreeState`, if the folder is a linked git worktree
+    worktree_move: tuple[bytes, bytes] | None = None  # (from, to) while a restore is to move that too
+    times: bytes | None = None  # the ref of a `TimesLayer`, if the folder has a makefile
 
     @property
     def known_cost(self) -> float | None:
@@ -239,6 +242,7 @@ class Record(Stored):
     source: str = ""  # RUN@SEQ that a fork or rewind goes on from, as it was named then
     keyframe: Keyframe | None = None
     media: tuple[StoredMedia, ...] = ()
+    unsearched: tuple[bytes, ...] = ()  # those of `blobs` that describe the folder, which `recall` passes over
 
 
 def roots(record: Record) -> tuple[list[bytes], list[bytes]]:

@@ -20,6 +20,7 @@ from waypost._journal.records import MODEL, USER, Note
 from waypost._runs.access import AnyStore, secrets_of, storage_of
 from waypost._runs.calls.perform import Performed, hold_forgotten_effects
 from waypost._runs.folder.attach import attach
+from waypost._runs.folder.beside_files import unsaved_in_git
 from waypost._runs.folder.policy import FolderPolicy, folder_policy_for, report_background_ended
 from waypost._runs.handover.commit import start_from
 from waypost._runs.handover.working import WorkingNotes
@@ -267,7 +268,9 @@ def _has_unsaved_work(session: Session) -> bool:
     progress = session.fold.progress
     if progress.status in ("failed", "paused") and session.fold.answer() is not None:
         return True  # it has finished, and its status has yet to say so
-    return not session.draft.is_empty() or bool(session.draft.marks) or progress.tree != session.saved.tree
+    if not session.draft.is_empty() or session.draft.marks or progress.tree != session.saved.tree:
+        return True
+    return bool(unsaved_in_git(session))
 
 
 def _record_stop(session: Session, error: BaseException) -> None:

@@ -142,6 +142,11 @@ class Leases:
         """Every holder that a lease names, dead or alive."""
         return {holder for (holder,) in self._db.query("SELECT holder FROM leases WHERE holder IS NOT NULL")}
 
+    def runs_in(self, folder: Path) -> list[tuple[int, str]]:
+        """The number and id of each run whose workspace that folder last was."""
+        sql = "SELECT run, id FROM leases JOIN runs ON number = run WHERE folder = ? AND id IS NOT NULL ORDER BY run"
+        return [(run, id) for run, id in self._db.query(sql, (_folder_key(folder),))]
+
     def is_claimed_by_another(self, folder: Path, run: int) -> bool:
         """Whether a run other than `run` has the folder, or one in it, on any machine."""
         rows = self._db.query("SELECT folder FROM leases WHERE run <> ? AND folder IS NOT NULL", (run,))

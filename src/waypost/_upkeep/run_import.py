@@ -210,6 +210,8 @@ def _disarmed(record: Record, disarm: Callable[[bytes], bytes]) -> Record:
         progress = replace(
             progress,
             tree=disarm_any(progress.tree),
+            worktree=None,
+            worktree_move=None,
             restoring=(disarm(ends[0]), disarm(ends[1])) if ends else None,
             pending=tuple(replace(call, approved=False, before=disarm_any(call.before)) for call in calls),
         )

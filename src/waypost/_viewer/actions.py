@@ -13,6 +13,7 @@ from waypost._base.text import clip
 from waypost._runs.access import set_secrets
 from waypost._runs.api.store import Store
 from waypost._runs.api.views import RunView
+from waypost._runs.branches.others import describe_work
 from waypost._runs.conversation.messages import send
 from waypost._runs.lifecycle import borrowed
 from waypost._viewer.queries import Json, file_changes, shown
@@ -80,7 +81,9 @@ class Preview(Rewind):
     def do(self, store: Store) -> Json:
         preview = store.preview_rewind(self.run, self.to, only=self.only)
         effects = [f"{effect['tool']} {clip(shown(effect['args']), 200)}" for effect in preview.effects]
-        return file_changes(preview.diff) | {"unsaved": [*map(shown, preview.unsaved)], "effects": effects}
+        unsaved = [*map(shown, preview.unsaved)]
+        others = [shown(describe_work(work)) for work in preview.others]
+        return file_changes(preview.diff) | {"unsaved": unsaved, "effects": effects, "others": others}
 
 
 class Fork(Action):

@@ -5,8 +5,6 @@ from __future__ import annotations
 import os
 import posixpath
 import re
-from collections.abc import Callable
-from functools import cache
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -76,11 +74,11 @@ class Detacher:
     anywhere else becomes a new, empty one: with no `.git` at all, git would go looking in the folders above.
     """
 
-    def __init__(self, batch: Batch, tree: bytes, home: bytes, origin: Callable[[], bytes | None]) -> None:
+    def __init__(self, batch: Batch, tree: bytes, home: bytes, origin: bytes | None) -> None:
         self._batch = batch
         self._root = tree
         self._home = home
-        self._origin = cache(origin)
+        self._origin = origin
         self.emptied: list[str] = []
         self.tree = self._folder(tree, b"")
 
@@ -156,7 +154,7 @@ class Detacher:
     def _resolve(self, folder: bytes, target: bytes) -> bytes | None:
         """The path in the tree that `target` names, seen from `folder`. None if it may lead outside."""
         if posixpath.isabs(target):
-            tops = (top for top in (self._home, self._origin()) if top and (target + b"/").startswith(top + b"/"))
+            tops = (top for top in (self._home, self._origin) if top and (target + b"/").startswith(top + b"/"))
             top = next(tops, None)
             if top is None:
                 return None

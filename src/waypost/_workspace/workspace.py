@@ -6,7 +6,8 @@ import contextlib
 import os
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from functools import reduce
 from pathlib import Path
 
 import msgspec
@@ -17,9 +18,9 @@ from waypost._base.machine import own_output_files, private_opener
 from waypost._base.secrets import Secrets
 from waypost._base.text import name_some, read_typed
 from waypost._storage.blobs import HASH_BYTES, Batch
-from waypost._workspace.files import SECRET, Stamp
+from waypost._workspace.files import SECRET, Stamp, stamp
 from waypost._workspace.scan import IGNORED, SPECIAL, Node, Scan, hints_for
-from waypost._workspace.trees import FILE, changes
+from waypost._workspace.trees import FILE, changes, walk
 from waypost._workspace.watch import Mappings, Watcher
 
 IGNORE_FILE = ".waypostignore"
@@ -68,6 +69,7 @@ class Workspace:
         self._mapped: set[bytes] = set()
         # Read while some processes' mappings were not looked at. One of those may write on without a trace.
         self._unvouched: set[bytes] = set()
+        self.newly_read: set[bytes] = set()  # the files that snapshots have read, until someone takes these
         self.latest = b""  # the tree of the last snapshot
         self.forget()
         self._load_cache()
@@ -148,6 +150,7 @@ class Workspace:
         self._tree.inode = os.stat(self._root).st_ino
         scan.run(self._tree, None if paths is None else hints_for(paths))
         self._warn_of(scan.left_out)
+        self.newly_read.update(scan.read_sizes())
         return scan
 
     def _start_watching(self) -> None:
@@ -223,6 +226,17 @@ class Workspace:
                 reasons.setdefault(reason, []).append(os.fsdecode(path))
         for reason, names in reasons.items():
             warn(f"Left out of snapshots ({reason.decode()}): {name_some(sorted(names))}.")
+
+    def mtimes(self, paths: Iterable[bytes] | None) -> Iterator[tuple[bytes, int]]:
+        """When these files, or all, had last been written as of the last snapshot."""
+        if paths is None:
+            paths = (path for path, entry in walk(self.batch, self.latest) if entry.kind == FILE)
+        for path in paths:
+            *folders, name = path.split(b"/")
+            with contextlib.suppress(KeyError, OSError):
+                node = reduce(lambda above, folder: above.folders[folder], folders, self._tree)
+                mark = node.stamps.get(name) or stamp(os.lstat(self._root + b"/" + path))
+                yield path, mark[2]
 
     def last_change(self, path: bytes) -> float:
         """When a path last changed; for one that is gone, when its nearest folder did."""

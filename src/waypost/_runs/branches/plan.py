@@ -11,8 +11,9 @@ from waypost._base.errors import UsageError
 from waypost._base.text import name_some
 from waypost._journal.fold import Fold
 from waypost._journal.reader import Journal
+from waypost._runs.branches.worktree import WorktreePlan, plan_worktree
 from waypost._runs.folder.policy import FolderPolicy
-from waypost._runs.folder.rehome import detached
+from waypost._runs.folder.rehome import rehomed
 from waypost._runs.options import Only
 from waypost._storage import Storage
 from waypost._storage.blobs import Batch
@@ -20,6 +21,7 @@ from waypost._storage.catalog import Point, RunRow
 from waypost._workspace import trees
 from waypost._workspace.git_changes import changed_work
 from waypost._workspace.git_shared import GitSparer
+from waypost._workspace.git_worktree import LinkedWorktree
 
 
 class Target(NamedTuple):
@@ -34,17 +36,20 @@ class Target(NamedTuple):
 class FolderNow(NamedTuple):
     path: Path
     tree: bytes
+    worktree: LinkedWorktree | None = None
+    saved_worktree: bytes | None = None  # the ref of its state at the last checkpoint
 
 
 class RewindPlan(Struct, frozen=True, kw_only=True):
     target: Target
     only: Only = None
+    folder: FolderNow | None = None
     present: bytes | None = None  # the folder's tree now
     unsaved: list[str] = []  # paths whose changes no checkpoint holds
     tree: bytes | None = None  # the run's files afterwards
     restored: list[str] = []  # the paths that are to be put back
-    emptied: list[str] = []  # repositories that pointed out of the folder
     warnings: list[str] = []  # for the person and the model, where the folder will not be as it was
+    worktree: WorktreePlan = WorktreePlan()
     notice: str = ""  # for the model, where the files and the conversation part
 
 
@@ -72,13 +77,18 @@ def plan_rewind(
     if now is None:
         tree = None if only == "conversation" else target.fold.progress.tree
         return RewindPlan(target=target, only=only, unsaved=unsaved, tree=tree)
+    moves = target.tree is not None and only != "conversation"
+    is_from_elsewhere = target.point.run != run.number or target.fold.folder is None
+    wanted_worktree = None if is_from_elsewhere else target.fold.progress.worktree
+    worktree = plan_worktree(batch, now.worktree, now.saved_worktree, wanted_worktree, moves=moves)
+    unsaved += worktree.unsaved
     if target.tree is None or only == "conversation":
         notice = _files_stay(batch, now.tree, target.tree)
         return RewindPlan(target=target, only=only, present=present, unsaved=unsaved, tree=present, notice=notice)
     wanted = target.tree
-    emptied: list[str] = []
-    if target.point.run != run.number or target.fold.folder is None:  # its files are from another folder
-        wanted, emptied = detached(journal, batch, wanted, target.point, now.path)
+    warnings: list[str] = []
+    if is_from_elsewhere:
+        wanted, warnings = rehomed(journal, batch, wanted, target.point, now.path)
     spared = GitSparer(batch, now.tree, wanted, now.path)
     wanted = spared.tree
     restored = trees.changed_names(batch, present, wanted)
@@ -86,16 +96,18 @@ def plan_rewind(
         at_risk = set(changed_work(batch, present, wanted))
         shared = tuple(f"{folder}/" for folder in spared.shared)
         unsaved = [name for name in unsaved if name in at_risk or not name.startswith(shared)]
+    git_state = ["git's HEAD and index"] if worktree.target else []
     return RewindPlan(
         target=target,
         only=only,
+        folder=now,
         present=present,
         unsaved=unsaved,
         tree=wanted if restored else present,  # they may still differ in what they left out
         restored=restored,
-        emptied=emptied,
-        warnings=spared.notices,
-        notice=_conversation_stays(target, restored) if only == "files" else "",
+        warnings=warnings + spared.notices + worktree.warnings,
+        worktree=worktree,
+        notice=_conversation_stays(target, restored + git_state) if only == "files" else "",
     )
 
 

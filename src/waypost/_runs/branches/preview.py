@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from waypost._base.secrets import Secrets
 from waypost._effects.ledger import Known, learn
 from waypost._journal.fold import Fold
 from waypost._journal.reader import Journal
 from waypost._runs.access import AnyStore, journal_of, secrets_of, storage_of
+from waypost._runs.branches.others import OthersWork, others_work
 from waypost._runs.branches.plan import FolderNow, check_only, find_target, plan_rewind
 from waypost._runs.folder.places import made_folder, open_workspace
 from waypost._runs.folder.policy import folder_policy_for
@@ -22,6 +24,7 @@ from waypost._storage.blobs import Batch
 from waypost._storage.catalog import Point, RunRow
 from waypost._upkeep.compare import Diff, compare
 from waypost._workspace import trees
+from waypost._workspace.git_worktree import worktree_of
 from waypost._workspace.workspace import checked_folder
 
 
@@ -31,6 +34,7 @@ class RewindPreview(Struct, frozen=True, kw_only=True):
     diff: Diff
     unsaved: list[str]  # paths whose changes no checkpoint holds
     effects: list[dict[str, Any]]  # the outside effects since, which stay: tool, args, status and result
+    others: list[OthersWork] = []  # what it takes back that a person or another run did
 
 
 def preview(store: AnyStore, id: str, to: int | str, only: Only) -> RewindPreview:
@@ -46,6 +50,7 @@ def preview(store: AnyStore, id: str, to: int | str, only: Only) -> RewindPrevie
         saved = before.progress.restoring[1] if before.progress.restoring else before.progress.tree
         now = _folder_now(store, run, before, saved, batch)
         plan = plan_rewind(journal, batch, run, target, saved, now, only)
+        others = others_work(storage, batch, head, before.setup, plan)
         after = before if only == "files" else target.fold
         names = (f"{id}@{head.seq}", target.name)
         diff = compare(
@@ -54,7 +59,8 @@ def preview(store: AnyStore, id: str, to: int | str, only: Only) -> RewindPrevie
     finally:
         batch.discard()
     effects = [] if only == "files" else _effects_left(journal, head, target.point)
-    return RewindPreview(diff=diff, unsaved=plan.unsaved, effects=effects)
+    diff = replace(diff, refs=diff.refs + plan.worktree.refs)
+    return RewindPreview(diff=diff, unsaved=plan.unsaved, effects=effects, others=others)
 
 
 def _folder_now(store: AnyStore, run: RunRow, fold: Fold, saved: bytes | None, batch: Batch) -> FolderNow | None:
@@ -67,7 +73,8 @@ def _folder_now(store: AnyStore, run: RunRow, fold: Fold, saved: bytes | None, b
         with contextlib.closing(open_workspace(storage, run, fold, path, batch, secrets)) as workspace:
             found = workspace.snapshot()
         if trees.changed_names(batch, None, found):
-            return FolderNow(path, found)
+            recorded = fold.progress.worktree
+            return FolderNow(path, found, worktree_of(path, batch, recorded), recorded)
     return FolderNow(path, saved) if saved else None
 
 

@@ -7,9 +7,11 @@ from msgspec.structs import replace
 from waypost._base.errors import RunNotFound, UnsavedChanges, UsageError, warn
 from waypost._base.text import name_some
 from waypost._journal.fold import branched
+from waypost._runs.branches.others import describe_work, others_work
 from waypost._runs.branches.plan import FolderNow, RewindPlan, check_only, find_target, plan_rewind
+from waypost._runs.folder.beside_files import linked_worktree
 from waypost._runs.folder.policy import FolderPolicy
-from waypost._runs.folder.rehome import tell_both, tell_of_emptied
+from waypost._runs.folder.rehome import tell_both
 from waypost._runs.folder.restore import complete_restore
 from waypost._runs.options import Only
 from waypost._runs.session.session import Session
@@ -33,7 +35,10 @@ def rewind(session: Session, to: int | str, *, force: bool, only: Only) -> int:
         )
     if plan.present and plan.tree:
         check_blobs(session.batch, plan.present, plan.tree)
+    others = others_work(session.storage, session.batch, session.head, session.fold.setup, plan)
     _save_what_is_found(session, plan)
+    for work in others:
+        warn(f"This rewind takes back {describe_work(work)}. Checkpoint {session.run.id}@{session.seq} holds it.")
     stage_rewind(session, plan)
     apply_rewind(session, plan, f"to {plan.target.name}, only the {only}" if only else f"to {plan.target.name}")
     return session.seq
@@ -43,7 +48,8 @@ def _save_what_is_found(session: Session, plan: RewindPlan) -> None:
     """Git's housekeeping needs no force, but it is saved like the rest."""
     changed = plan.unsaved or trees.changed_names(session.batch, session.fold.progress.tree, plan.present)
     session.draft.set_tree(plan.present)
-    if changed or not session.draft.is_empty():
+    is_git_unrecorded = plan.worktree.target is not None and session.fold.progress.worktree is None
+    if changed or is_git_unrecorded or not session.draft.is_empty():
         session.commit("found", files=False, reason=f"saved before a rewind: {name_some(changed) or 'staged work'}")
 
 
@@ -53,7 +59,7 @@ def plan_for(session: Session, point: Point, only: Only = None) -> RewindPlan:
     if workspace := session.workspace:
         if target.tree:
             workspace.suspect(target.tree)
-        now = FolderNow(workspace.path, workspace.snapshot())
+        now = FolderNow(workspace.path, workspace.snapshot(), linked_worktree(session), session.fold.progress.worktree)
     return plan_rewind(session.journal, session.batch, session.run, target, session.fold.progress.tree, now, only)
 
 
@@ -62,16 +68,20 @@ def stage_rewind(session: Session, plan: RewindPlan, *, afresh: bool = False) ->
 
     `afresh` is for a new attempt at the run's task: it keeps today's setup, and has no folder and no spending.
     """
+    left_worktree = session.fold.progress.worktree
     if plan.only == "files":
         session.draft.branch_files(plan.tree)
     else:
         _stand_at_target(session, plan, afresh)
     if plan.notice:
         session.draft.notify(plan.notice)
-    if plan.present and plan.tree and plan.restored:
+    if left_worktree and plan.worktree.target:
+        session.draft.set_worktree(plan.worktree.target)
+        session.draft.set_worktree_move((left_worktree, plan.worktree.target))
+    if plan.present and plan.tree and (plan.restored or plan.worktree.target):
+        session.draft.set_times(plan.target.fold.progress.times)
         session.draft.set_restoring((plan.present, plan.tree))
         session.batch.rely_on(plan.tree)
-    tell_of_emptied(session, plan.emptied)
     tell_both(session, plan.warnings)
 
 
@@ -99,7 +109,7 @@ def apply_rewind(session: Session, plan: RewindPlan, reason: str) -> None:
                 f"Checkpoint {plan.target.name} has just been dropped by retention. Choose another."
             ) from None
         raise
-    if plan.restored:
+    if plan.restored or plan.worktree.target:
         complete_restore(session)
     elif plan.only != "conversation":
         session.memos[FolderPolicy].end_runtime(session)

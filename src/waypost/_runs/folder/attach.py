@@ -14,6 +14,7 @@ from waypost._base.errors import WaypostError, warn
 from waypost._base.machine import boot_id, folder_identity
 from waypost._base.text import name_some
 from waypost._journal.records import Folder, Pending
+from waypost._runs.folder.beside_files import unsaved_in_git
 from waypost._runs.folder.interruptions import interrupt
 from waypost._runs.folder.places import check_apart, folder_of, made_folder, open_workspace
 from waypost._runs.folder.policy import FolderPolicy
@@ -200,8 +201,9 @@ def _adopt(session: Session, finding: _Finding) -> None:
     if running := _running(session):
         disturbed = finding.disturbed or _late_change(session, running, finding.found)
         interrupt(session, running, finding.found, disturbed=disturbed)
-    elif finding.changed and not session.memos[FolderPolicy].is_tended:
-        changed = finding.changed
+        return
+    changed = finding.changed + unsaved_in_git(session)
+    if changed and not session.memos[FolderPolicy].is_tended:
         session.draft.set_tree(finding.found)
         session.draft.notify(
             f"While the run was stopped, these files were changed by someone else: {name_some(changed, 40)}."

@@ -14,24 +14,31 @@ from waypost._storage.blobs import Batch
 from waypost._storage.catalog import Point
 from waypost._workspace.git import Detacher
 from waypost._workspace.git_shared import GitSparer
+from waypost._workspace.relocate import Relocator
 
 
-def detached(journal: Journal, batch: Batch, tree: bytes, point: Point, folder: Path) -> tuple[bytes, list[str]]:
-    """The tree of `point`, changed so that git cannot reach out of `folder`; and the repositories that this emptied."""
-
-    def origin() -> bytes | None:
-        taken_from = folder_of(journal, point)
-        return os.fsencode(taken_from) if taken_from else None
-
-    detacher = Detacher(batch, tree, os.fsencode(folder), origin)
-    return detacher.tree, detacher.emptied
-
-
-def tell_of_emptied(session: Session, paths: list[str]) -> None:
-    if paths:
-        news = f"{name_some(paths)} pointed to a git repository outside this folder, so here it is a new, empty one."
-        session.draft.notify(news)
-        warn(f"{news} Use `git fetch` to copy the history.")
+def rehomed(journal: Journal, batch: Batch, tree: bytes, point: Point, folder: Path) -> tuple[bytes, list[str]]:
+    """The tree of `point`, changed so that it does not reach out of `folder`; and notices of where that falls short."""
+    taken_from = folder_of(journal, point)
+    origin = os.fsencode(taken_from) if taken_from else None
+    home = os.fsencode(folder)
+    detacher = Detacher(batch, tree, home, origin)
+    notices = []
+    if detacher.emptied:
+        notices.append(
+            f"{name_some(detacher.emptied)} pointed to a git repository outside this folder, "
+            "so here it is a new, empty one. Use `git fetch` to copy the history."
+        )
+    if origin is None or origin == home:
+        return detacher.tree, notices
+    relocator = Relocator(batch, detacher.tree, origin, home)
+    if relocator.remaining:
+        notices.append(
+            f"These files still name {taken_from}, the folder that this one was copied from: "
+            f"{name_some(relocator.remaining, 20)}. A build or a test that uses them works on that folder's files. "
+            "Correct them, or generate them again."
+        )
+    return relocator.tree, notices
 
 
 def tell_both(session: Session, notices: list[str]) -> None:
@@ -51,6 +58,6 @@ def sparing_git(session: Session, found: bytes, target: bytes, *, is_half_done: 
 
 def for_first_folder(session: Session, tree: bytes, folder: Path) -> bytes:
     """The tree to give a fork or an imported run, which has had no folder of its own."""
-    tree, emptied = detached(session.journal, session.batch, tree, session.head, folder)
-    tell_of_emptied(session, emptied)
+    tree, notices = rehomed(session.journal, session.batch, tree, session.head, folder)
+    tell_both(session, notices)
     return tree

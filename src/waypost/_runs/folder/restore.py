@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from waypost._base.errors import WaypostError, warn
 from waypost._base.machine import folder_identity
 from waypost._base.text import name_some
+from waypost._runs.folder.beside_files import git_work_during_restore, move_worktree, order_files
 from waypost._runs.folder.places import open_workspace
 from waypost._runs.folder.policy import FolderPolicy
 from waypost._runs.folder.rehome import sparing_git
@@ -45,7 +46,9 @@ def complete_restore(session: Session) -> bytes:
             present = _save_again(session, present, target)
         paths = (change.path for change in trees.changes(session.batch, present, target))
         guard = Guard(session.batch, paths, workspace.stamp_of)
+        move_worktree(session)
         restore(workspace.path, session.batch, present, target, session.memos[Donor].path, guard)
+        order_files(session, target, [*guard.in_use, *guard.saved_meanwhile])
         session.draft.set_tree(workspace.snapshot(same_mappings=True))
     except BaseException:
         session.closed = True  # no checkpoint may take the half-restored folder for the run's files
@@ -93,7 +96,7 @@ def finish_restore(session: Session, source: bytes, found: bytes, target: bytes,
     """Finish one that was killed. Unless `overrule` is set, refuse if a person has edited the folder since."""
     target = trees.sparing(session.batch, source, target)  # the restore may have removed the ignore file already
     target = sparing_git(session, found, target, is_half_done=True)
-    theirs = _edits_during_restore(session, source, found, target)
+    theirs = _edits_during_restore(session, source, found, target) + git_work_during_restore(session)
     if theirs and not overrule:
         session.batch.discard()
         raise WaypostError(f"Someone has changed {name_some(theirs)} since.")

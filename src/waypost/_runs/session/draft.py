@@ -335,6 +335,12 @@ class Draft:
         self.keep_refs([ref])
         return ref
 
+    def keep_unsearched(self, data: bytes) -> bytes:
+        """As `keep`, for what describes the folder."""
+        ref = self.keep(data)
+        self._record.unsearched += (ref,)
+        return ref
+
     def keep_refs(self, refs: Iterable[bytes]) -> None:
         """Have the next checkpoint keep these blobs from `gc`."""
         self._record.blobs += tuple(refs)
@@ -424,6 +430,15 @@ class Draft:
     def set_restoring(self, ends: tuple[bytes, bytes] | None) -> None:
         """The trees that the folder is between, from and to."""
         self.fold.progress.restoring = ends
+
+    def set_worktree(self, state: bytes | None) -> None:
+        self.fold.progress.worktree = state
+
+    def set_worktree_move(self, ends: tuple[bytes, bytes] | None) -> None:
+        self.fold.progress.worktree_move = ends
+
+    def set_times(self, times: bytes | None) -> None:
+        self.fold.progress.times = times
 
     def replace_tree(self, lost: bytes, tree: bytes) -> None:
         """Wherever the draft names `lost`."""

@@ -27,6 +27,7 @@ from waypost._journal.notes import ChangedFiles
 from waypost._journal.reader import Journal
 from waypost._journal.records import Owner, Record
 from waypost._runs.options import RunOptions
+from waypost._runs.session.beside_files import TimesRecorder, WorktreeRecorder
 from waypost._runs.session.draft import Draft
 from waypost._runs.session.events import tell, watchers
 from waypost._runs.session.memos import Memos
@@ -42,6 +43,7 @@ from waypost._workspace.workspace import Workspace
 
 T = TypeVar("T")
 _MOST_NOTED_PATHS = 100
+_ABOUT_FILES = frozenset({"found", "rewind", "restored"})
 
 
 class Saved(Struct, frozen=True, gc=False):
@@ -202,10 +204,21 @@ class Session:
             self.snapshot()
         if progress.restoring:
             self.draft.add_mark(RESTORING)
+        if self.workspace and (snapshot or progress.tree != self.saved.tree or kind in _ABOUT_FILES):
+            self._stage_beside_files(self.workspace, kind)
         if progress.tree and progress.tree != self.saved.tree:
             if self.saved.tree and not progress.restoring and kind not in ("restored", "rewind"):
                 self._note_changed_files(self.saved.tree, progress.tree)
             self.batch.rely_on(progress.tree)  # it may be an earlier snapshot that no checkpoint kept from `gc`
+
+    def _stage_beside_files(self, workspace: Workspace, kind: Kind) -> None:
+        """While a restore is under way, the times are those that it is to bring back."""
+        progress = self.fold.progress
+        if not progress.restoring:
+            self.draft.set_worktree_move(None)
+            self.memos[TimesRecorder].stage(self.draft, workspace)
+        if not (kind == "rewind" and progress.worktree_move):
+            self.memos[WorktreeRecorder].stage(self.draft, workspace)
 
     def _note_changed_files(self, old: bytes, new: bytes) -> None:
         """For STATE.md. Noted now, because retention may drop the trees before the next handover."""

@@ -65,6 +65,7 @@ export function rewind(run, to, workspace, done) {
         listing(`These change in ${workspace ?? "its folder"}:`, paths),
         listing("These git refs move:", found.refs),
         listing("No checkpoint holds the changes to:", found.unsaved),
+        listing("This also takes back:", found.others),
         listing("These outside effects stay:", found.effects),
       ];
     });

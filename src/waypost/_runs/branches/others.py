@@ -1,0 +1,165 @@
+"""Whose work a rewind takes back, besides the run's own."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from waypost._base.errors import StoreDamaged
+from waypost._base.text import clip, name_some
+from waypost._journal.extensions import COMMAND, plugged_in
+from waypost._journal.notes import ChangedFiles
+from waypost._journal.reader import Journal, Span
+from waypost._journal.records import Progress, Record, Setup
+from waypost._runs.branches.plan import FolderNow, RewindPlan
+from waypost._storage import Storage
+from waypost._storage.blobs import Batch
+from waypost._storage.catalog import Point
+from waypost._workspace import trees
+from waypost._workspace.git import content_of, moved_refs
+from waypost._workspace.git_changes import changed_work
+from waypost._workspace.git_refs import LoggedCommit, commits_in
+from waypost._workspace.git_worktree import WorktreeState
+
+
+class OthersWork(Struct, frozen=True, kw_only=True):
+    """What a rewind takes back that the run did not do itself."""
+
+    run: str | None  # the other run that did it. None for a person, or a program outside waypost
+    paths: list[str]
+    commits: list[str]  # each a short id and a subject
+
+
+class _Gap(NamedTuple):
+    """A time in which someone else changed the folder."""
+
+    began: float
+    ended: float
+    paths: list[str]
+    commits: list[LoggedCommit]
+
+
+def describe_work(work: OthersWork) -> str:
+    items = []
+    if work.paths:
+        items.append(name_some(work.paths, 40))
+    if work.commits:
+        items.append(f"the commits {name_some(work.commits, 20)}")
+    who = f"run {work.run}" if work.run else "a person or another program"
+    return f"work by {who}: {'; '.join(items)}"
+
+
+def others_work(storage: Storage, batch: Batch, head: Point, setup: Setup, plan: RewindPlan) -> list[OthersWork]:
+    now = plan.folder
+    if now is None or not (plan.restored or plan.worktree.target):
+        return []
+    journal = Journal(storage.catalog)
+    finder = _GapFinder(batch, now, setup, is_private=now.path.is_relative_to(storage.folder))
+    gaps = finder.gaps(list(_records_since(journal, head, plan.target.point)), plan.unsaved)
+    taken_back = {*changed_work(batch, plan.present, plan.tree), *plan.worktree.changed}
+    paths = sorted({path for gap in gaps for path in gap.paths} & taken_back)
+    if not paths:
+        return []
+    authors = _authors(storage, journal, now, head.run, gaps)
+    found = [
+        OthersWork(run=id, paths=[path for path in paths if authors.get(path) == id], commits=[])
+        for id in sorted({authors[path] for path in paths if path in authors})
+    ]
+    if unclaimed := [path for path in paths if path not in authors]:
+        commits = [_spell(commit) for gap in gaps if _moves_a_ref(gap, taken_back) for commit in gap.commits]
+        found.append(OthersWork(run=None, paths=unclaimed, commits=commits))
+    return found
+
+
+def _moves_a_ref(gap: _Gap, taken_back: set[str]) -> bool:
+    return any(path in taken_back and ("/refs/" in path or path.endswith("/HEAD")) for path in gap.paths)
+
+
+def _spell(commit: LoggedCommit) -> str:
+    return f"{commit.id[:12].decode()} {clip(commit.subject.decode(errors='replace'), 80)}"
+
+
+def _records_since(journal: Journal, head: Point, target: Point) -> Iterator[Record]:
+    """The present branch, from the last checkpoint that it shares with the target's."""
+    spans = journal.lineage(head)
+    shared = [(own, its) for own, its in zip(spans, journal.lineage(target), strict=False) if own[:2] == its[:2]]
+    if shared:
+        own, its = shared[-1]
+        spans = [Span(own.run, min(own.last, its.last), own.last), *spans[len(shared) :]]
+    for span in spans:
+        if span.run == head.run:  # an ancestor worked in another folder
+            yield from (record for record in journal.records(span) if record.progress)
+
+
+class _GapFinder:
+    def __init__(self, batch: Batch, now: FolderNow, setup: Setup, *, is_private: bool) -> None:
+        self._batch = batch
+        self._now = now
+        # A program with a loop of its own may write files between calls. The command never does.
+        self._between_calls: tuple[str, ...] = ("intent",)
+        if is_private or plugged_in("loop_policy", setup):
+            self._between_calls = ()
+        elif COMMAND.of(setup):
+            self._between_calls = ("intent", "step", "message", "hold", "pause", "handover", "stop", "close")
+
+    def gaps(self, records: list[Record], unsaved: list[str]) -> list[_Gap]:
+        gaps = []
+        for earlier, later in pairwise(records):
+            assert earlier.progress and later.progress
+            if self._is_anothers(earlier.progress, later):
+                with contextlib.suppress(StoreDamaged):  # retention has dropped one of the two
+                    gaps.append(_Gap(earlier.time, later.time, *self._between(earlier.progress, later.progress)))
+        last = records[-1].progress if records else None
+        if unsaved and last:
+            commits = self._commits(last.tree, self._now.tree) + self._worktree_commits(last.worktree, None)
+            gaps.append(_Gap(records[-1].time, time.time(), unsaved, commits))
+        return gaps
+
+    def _is_anothers(self, before: Progress, record: Record) -> bool:
+        if before.restoring or not before.tree or any(call.stage == "running" for call in before.pending):
+            return False
+        return record.kind == "found" or (record.kind in self._between_calls and not before.background)
+
+    def _between(self, old: Progress, new: Progress) -> tuple[list[str], list[LoggedCommit]]:
+        paths = changed_work(self._batch, old.tree, new.tree)
+        commits = self._commits(old.tree, new.tree)
+        if self._now.worktree and old.worktree and new.worktree and old.worktree != new.worktree:
+            states = [WorktreeState.load(self._batch, ref) for ref in (old.worktree, new.worktree)]
+            paths += self._now.worktree.differences(self._batch, states[0], states[1])
+            commits += self._worktree_commits(old.worktree, states[1].reflog_size)
+        return paths, commits
+
+    def _commits(self, old: bytes | None, new: bytes | None) -> list[LoggedCommit]:
+        ends = (old or trees.EMPTY, new or trees.EMPTY)
+        commits = []
+        for repository in sorted({move.repository for move in moved_refs(self._batch, *ends)}):
+            path = os.fsencode(repository) + b"/logs/HEAD"
+            before, after = (content_of(self._batch, trees.find(self._batch, end, path)) for end in ends)
+            known = set(commits_in(before))
+            commits += [commit for commit in commits_in(after) if commit not in known]
+        return commits
+
+    def _worktree_commits(self, old: bytes | None, reflog_end: int | None) -> list[LoggedCommit]:
+        if not (self._now.worktree and old):
+            return []
+        return commits_in(self._now.worktree.reflog()[WorktreeState.load(self._batch, old).reflog_size : reflog_end])
+
+
+def _authors(storage: Storage, journal: Journal, now: FolderNow, own: int, gaps: list[_Gap]) -> dict[str, str]:
+    """By path, another run of this store that changed it in one of the gaps."""
+    authors: dict[str, str] = {}
+    for number, id in storage.leases.runs_in(now.path):
+        last = storage.catalog.head(number)
+        with contextlib.suppress(StoreDamaged):
+            if number == own or not last or journal.record(Point(number, last)).time < gaps[0].began:
+                continue
+            for record in journal.records(Span(number, 1, last)):
+                if record.kind != "found" and any(gap.began <= record.time <= gap.ended for gap in gaps):
+                    authors |= {path: id for note in ChangedFiles.among(record.notes) for path in note.paths}
+    return authors
