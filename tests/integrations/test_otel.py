@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace import TracerProvider, sampling
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
@@ -70,3 +70,34 @@ def test_content_is_recorded_when_asked_for(spans_of):
 def test_a_failed_model_call_marks_its_span_and_the_run(spans_of):
     failed = [(span.name, span.attributes["error.type"]) for span in spans_of(lambda _: 1 / 0) if not span.status.is_ok]
     assert failed == [("chat scripted", "ZeroDivisionError"), ("invoke_agent", "ZeroDivisionError")]
+
+
+def exported(store, sampler=None, **options):
+    exporter, provider = InMemorySpanExporter(), TracerProvider(sampler=sampler)
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    stop = instrument(tracer_provider=provider)
+    try:
+        with store.run("r", goal="Greet.", dialect="openai", **options) as run:
+            run.request([])
+            run.append({"role": "assistant", "content": "Hello."})
+    finally:
+        stop()
+    return exporter.get_finished_spans()
+
+
+@pytest.mark.parametrize(
+    ("trace", "is_kept"),
+    [
+        ("f" * 16 + "1" * 16, True),
+        ("f" * 32, False),
+        (f"00-{'f' * 32}-{'1' * 16}-01", True),
+        (f"00-{'1' * 32}-{'1' * 16}-00", False),
+    ],
+)
+def test_the_sampler_or_the_caller_decides_for_a_whole_run(trace, is_kept, store):
+    assert bool(exported(store, sampling.ParentBasedTraceIdRatio(0.5), trace=trace)) == is_kept
+
+
+def test_a_models_name_may_hold_a_colon(store):
+    (chat,) = [span for span in exported(store, versions={"model": "llama3.1:8b"}) if span.name.startswith("chat")]
+    assert (chat.name, chat.attributes["gen_ai.provider.name"]) == ("chat llama3.1:8b", "openai")

@@ -10,10 +10,11 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from opentelemetry import trace
+from opentelemetry.context import Context
 from opentelemetry.trace import Link, NonRecordingSpan, Span, SpanContext, SpanKind, StatusCode, TraceFlags
 
 from waypost._base.errors import RunPaused, RunWaiting
-from waypost._dialects import Reply, ToolCall, calls_in, is_from_model, results_in, text_of
+from waypost._dialects import DIALECTS, Reply, ToolCall, calls_in, is_from_model, results_in, text_of
 from waypost._effects.results import as_data
 from waypost._journal.records import Record, Setup
 from waypost._runs.session.events import watchers
@@ -50,7 +51,7 @@ def _provider_and_model(setup: Setup, reply: Reply | None) -> tuple[str, str]:
     """As they were asked for, or failing that as the reply has them."""
     provider = ""
     model = setup.versions.get("model", "")
-    if ":" in model:
+    if ":" in model and model.partition(":")[0] in DIALECTS:  # any other colon is the name's own, as in llama3.1:8b
         provider, _, model = model.partition(":")
     elif reply and not model:
         model = reply.model
@@ -58,15 +59,28 @@ def _provider_and_model(setup: Setup, reply: Reply | None) -> tuple[str, str]:
     return (provider or dialect or "unknown").removesuffix("-responses"), model
 
 
+def _is_sampled(provider: trace.TracerProvider | None, session: Session, caller: SpanContext) -> bool:
+    """For the parent that stands for the trace: what its caller decided, or else what the sampler says of a root."""
+    id = int(session.fold.trace, 16)
+    header = (session.options.get("trace") or "").strip().split("-")
+    if len(header) == 4 and header[1] == session.fold.trace:
+        return TraceFlags(int(header[3], 16)).sampled
+    if caller.trace_id == id:
+        return caller.trace_flags.sampled
+    sampler = getattr(provider or trace.get_tracer_provider(), "sampler", None)  # only the SDK's providers have one
+    return sampler is None or bool(sampler.should_sample(Context(), id, "invoke_agent").decision.is_sampled())
+
+
 class _Owner:
     """The spans of one owner's time with a run. Children are made once they have ended, with their true start."""
 
-    def __init__(self, tracer: trace.Tracer, content: bool) -> None:
+    def __init__(self, provider: trace.TracerProvider | None, tracer: trace.Tracer, content: bool) -> None:
+        self._provider = provider
         self._tracer = tracer
         self._content = content
         self._opened = time.time_ns()
-        caller = trace.get_current_span().get_span_context()
-        self._links = [Link(caller)] if caller.is_valid else []
+        self._caller = trace.get_current_span().get_span_context()
+        self._links = [Link(self._caller)] if self._caller.is_valid else []
         self._root: Span | None = None
         self._requests: list[tuple[int, int]] = []  # when, and how many messages there were
         self._calls: dict[str, tuple[int, ToolCall]] = {}
@@ -75,7 +89,8 @@ class _Owner:
         if self._root is None:
             # No span can outlive a kill, so the owners' spans share a parent that only the trace id stands for.
             id = int(session.fold.trace, 16)
-            parent = NonRecordingSpan(SpanContext(id, id >> 64 or id, True, TraceFlags(TraceFlags.SAMPLED)))
+            flags = TraceFlags.SAMPLED if _is_sampled(self._provider, session, self._caller) else TraceFlags.DEFAULT
+            parent = NonRecordingSpan(SpanContext(id, id >> 64 or id, True, TraceFlags(flags)))
             attributes = {"gen_ai.conversation.id": session.run.id, "waypost.owner": session.owner.name}
             if operation == "invoke_agent":
                 attributes["gen_ai.operation.name"] = operation
@@ -175,14 +190,15 @@ class _Owner:
 
 
 class _Watcher:
-    def __init__(self, tracer: trace.Tracer, content: bool) -> None:
-        self._tracer = tracer
+    def __init__(self, provider: trace.TracerProvider | None, content: bool) -> None:
+        self._provider = provider
+        self._tracer = trace.get_tracer("waypost", version("waypost"), provider)
         self._content = content
         self._owners: WeakKeyDictionary[Session, _Owner] = WeakKeyDictionary()
 
     def __call__(self, event: str, session: Session, detail: Any) -> None:
         if event == "open":
-            self._owners[session] = _Owner(self._tracer, self._content)
+            self._owners[session] = _Owner(self._provider, self._tracer, self._content)
         elif owner := self._owners.get(session):
             if event == "close":
                 del self._owners[session]
@@ -198,7 +214,7 @@ def instrument(*, tracer_provider: trace.TracerProvider | None = None, content: 
         tracer_provider: By default the global one.
         content: Also record messages, arguments, results and reasons, with registered secrets hidden.
     """
-    watcher = _Watcher(trace.get_tracer("waypost", version("waypost"), tracer_provider), content)
+    watcher = _Watcher(tracer_provider, content)
     watchers[:] = [*(other for other in watchers if not isinstance(other, _Watcher)), watcher]
 
     def stop() -> None:
