@@ -23,7 +23,28 @@ _OPTIONS = {
     "AWS_ACCESS_KEY_ID": "access_key_id",
     "AWS_SECRET_ACCESS_KEY": "secret_access_key",
 }
-_REFUSED = re.compile(r"\b(400 Bad Request|401 Unauthorized|403 Forbidden|404 Not Found)")
+_REFUSED = re.compile(r"status code: (?!408|429)([34]\d\d|501)\b")
+# Worth another try whatever their status: what AWS's SDKs count as transient or as throttling, and S3's conflicts.
+_TRANSIENT_CODES = {
+    "BadDigest",
+    "BandwidthLimitExceeded",
+    "ConditionalRequestConflict",
+    "IDPCommunicationError",
+    "InternalError",
+    "LimitExceededException",
+    "OperationAborted",
+    "PriorRequestNotComplete",
+    "RequestLimitExceeded",
+    "RequestThrottled",
+    "RequestThrottledException",
+    "RequestTimeout",
+    "RequestTimeoutException",
+    "SlowDown",
+    "ThrottledException",
+    "Throttling",
+    "ThrottlingException",
+    "TooManyRequestsException",
+}
 
 
 class Bucket:
@@ -56,13 +77,14 @@ class Bucket:
                 answer = request(self._client)
             except (exceptions.BaseError, OSError, ValueError) as error:
                 text = str(error)
-                if not isinstance(error, exceptions.GenericError) or _REFUSED.search(text):
-                    code = re.search(r"<Code>(\w+)</Code>", text)
+                code = _error_code(text)
+                is_refusal = not isinstance(error, exceptions.GenericError) or _REFUSED.search(text)
+                if is_refusal and code not in _TRANSIENT_CODES:
                     raise WaypostError(
-                        f"The bucket {self._url} refused: {code[1] if code else _gist(text)}. "
+                        f"The bucket {self._url} refused: {code or _gist(text)}. "
                         "Check that it exists, and the AWS_ variables."
                     ) from None
-                self._outage.wait(_gist(text), began)
+                self._outage.wait(f"{_gist(text)} ({code})" if code else _gist(text), began)
             else:
                 self._outage.end()
                 return answer
@@ -102,6 +124,12 @@ class Bucket:
     def sizes(self) -> dict[str, int]:
         """The size of each of this store's objects, by name."""
         return self._ask(lambda client: {found["path"]: found["size"] for page in client.list() for found in page})
+
+
+def _error_code(text: str) -> str:
+    """From the response's body or, for a deletion, from the entry for its key."""
+    found = re.search(r"<Code>(\w+)</Code>|\(code: (\w+)\)", text)
+    return (found[1] or found[2]) if found else ""
 
 
 def _gist(text: str) -> str:

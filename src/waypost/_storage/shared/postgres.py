@@ -10,10 +10,13 @@ fate is settled, and if it then finds the number there, the work has been done.
 
 That is why the pool is not psycopg_pool, which swaps a broken connection for an unrelated one. It also connects
 on threads of its own, which do not survive a fork, and reports a wrong password as a timeout.
+
+When the server has no room for another connection, the slots take turns with those that the pool has.
 """
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import itertools
 import os
@@ -46,11 +49,16 @@ _CLOCK_SECONDS = 0.5  # how long one reading of the server's clock serves
 _RECEIPT_SECONDS = 30 * 86400
 _MOST_ATTEMPTS = 20  # of work that fails each time on a server that is up
 _LOCK_SECONDS = 1.5  # longer than the server takes to notice a deadlock
+_TURN_SECONDS = 1.0  # how long to wait for another slot's connection, before the server is asked again
+_SPARE_SECONDS = 5.0  # a connection that has been spare for so long is left to other processes
+# A refused connection has no SQLSTATE in libpq. The last two are PgBouncer's and Supavisor's.
+_NO_ROOM = re.compile(r"too many (connections|clients)|connection slots|no more connections|max client", re.IGNORECASE)
+_UNDONE = (errors.DeadlockDetected, errors.SerializationFailure, errors.QueryCanceled)
 NOW = "date_part('epoch', clock_timestamp())"
 
 
 class _Again(Exception):
-    """The attempt is void: the connection dropped, or the server chose it to end a deadlock."""
+    """The attempt is void: the connection dropped, or the server cancelled it, as it does to end a deadlock."""
 
 
 class _Blocked(_Again):
@@ -82,6 +90,11 @@ class _Slot:
         self.id = os.urandom(12).hex()
         self.receipt = 0
         self.cursor: Cursor | None = None
+        self.used = 0.0  # by the steady clock
+
+    def take_connection_of(self, other: _Slot) -> None:
+        self.cursor = other.cursor
+        other.cursor = None
 
     def hang_up(self) -> None:
         cursor = self.cursor
@@ -114,6 +127,8 @@ class PostgreSQL:
     def empty_pool(self) -> None:
         """Start with no connections, without closing any: they may be a parent process's."""
         self._idle: list[_Slot] = []
+        self._wanting: collections.deque[_Slot] = collections.deque()  # those that the server had no room for
+        self._turns = threading.Condition()  # guards both
         self._thread = _Thread()
         self._room = threading.Semaphore(_CONNECTIONS)
         self._lease_room = threading.Semaphore(_LEASE_CONNECTIONS)
@@ -127,7 +142,9 @@ class PostgreSQL:
             connection.execute(
                 f'SET search_path = "{self.address.schema}"; SET default_transaction_isolation = "read committed"; '
                 f"SET idle_in_transaction_session_timeout = {self._idle_ms}; SET jit = off; "
-                f"SET lock_timeout = {int(_LOCK_SECONDS * 1000)}; "
+                f"SET lock_timeout = {int(_LOCK_SECONDS * 1000)}; SET statement_timeout = 0; "
+                "SELECT set_config('transaction_timeout', '0', false) "
+                "WHERE current_setting('transaction_timeout', true) IS NOT NULL; "
                 "SELECT set_config('synchronous_commit', 'on', false) "
                 "WHERE current_setting('synchronous_commit') = 'off'"
             )
@@ -142,10 +159,8 @@ class PostgreSQL:
     ) -> T:
         """Make the attempt until it is not cut short. One that wants the gate `alone` lets those behind it pass."""
         with room:
-            try:
-                slot = self._idle.pop()
-            except IndexError:
-                slot = _Slot()
+            with self._turns:
+                slot = self._idle.pop() if self._idle else _Slot()
             failures = 0
             blocked = False
             try:
@@ -162,11 +177,41 @@ class PostgreSQL:
                         _tidy(slot, cursor)
                     if not blocked:
                         failures += 1
+                    self._pass_on(slot)
                     pause = backoff(failures, first=0.005, longest=0.1, jitter=True)
                     time.sleep(_LOCK_SECONDS if blocked and alone else pause)
                 raise StoreUnreachable(f"The store {self.address.location} keeps failing: {why}. Check its server.")
             finally:
-                self._idle.append(slot)
+                self._put_back(slot)
+
+    def _pass_on(self, slot: _Slot) -> None:
+        """Give the slot's connection to the one that has wanted one for longest, if any does."""
+        with self._turns:
+            if slot.cursor and self._wanting:
+                self._wanting.popleft().take_connection_of(slot)
+                self._turns.notify_all()
+
+    def _put_back(self, slot: _Slot) -> None:
+        slot.used = time.monotonic()
+        with self._turns:
+            self._pass_on(slot)
+            if slot.cursor:
+                for spare in self._idle:
+                    if slot.used - spare.used > _SPARE_SECONDS:
+                        spare.hang_up()
+            self._idle.insert(len(self._idle) if slot.cursor else 0, slot)  # the last is the next to be used
+
+    def _await_turn(self, slot: _Slot) -> None:
+        """Wait a little for another slot's connection. Receipts belong to slots, so any connection will do."""
+        with self._turns:
+            self._wanting.append(slot)
+            try:
+                for spare in self._idle:
+                    self._pass_on(spare)
+                self._turns.wait_for(lambda: slot.cursor, _TURN_SECONDS)
+            finally:
+                if slot in self._wanting:
+                    self._wanting.remove(slot)
 
     def _end_frozen_clients(self, cursor: Cursor) -> None:
         """The server ends a transaction that is idle, but not one whose client froze while sending or receiving."""
@@ -181,15 +226,20 @@ class PostgreSQL:
         )
 
     def _reconnect(self, slot: _Slot) -> Cursor:
-        while True:
+        if self._wanting:  # the server has just refused another
+            self._await_turn(slot)
+        while not slot.cursor:
             began = time.monotonic()
             try:
                 slot.cursor = self._connect()
             except psycopg.Error as error:
-                self._outage.wait(_first_line(error), began)
-            else:
-                self._outage.end()
-                return slot.cursor
+                if _NO_ROOM.search(str(error)):
+                    self._outage.patience = self.address.patience  # the URL is right
+                    self._await_turn(slot)
+                if not slot.cursor:
+                    self._outage.wait(_first_line(error), began)
+        self._outage.end()
+        return slot.cursor
 
     def _send(self, cursor: Cursor, sql: str, values: Sequence[Any]) -> Cursor:
         try:
@@ -209,7 +259,7 @@ class PostgreSQL:
         why = _first_line(error)
         if isinstance(error, errors.ReadOnlySqlTransaction):  # after a failover, the name may lead to a new primary
             cursor.connection.close()
-        if cursor.connection.closed or isinstance(error, errors.DeadlockDetected | errors.SerializationFailure):
+        if cursor.connection.closed or isinstance(error, _UNDONE):
             return _Again(why)
         if isinstance(error, errors.LockNotAvailable):
             return _Blocked(why)
@@ -329,8 +379,9 @@ class PostgreSQL:
         return server
 
     def close(self) -> None:
-        slots = self._idle
-        self._idle = []
+        with self._turns:
+            slots = self._idle
+            self._idle = []
         used = [slot.id for slot in slots if slot.receipt]
         cursor = next((slot.cursor for slot in slots if slot.cursor), None)
         if used and cursor:
