@@ -1,4 +1,4 @@
-"""An MCP server whose payments are lines in a file: bank_server.py LEDGER."""
+"""An MCP server whose payments are lines in a file: bank_server.py LEDGER [PORT]."""
 
 import os
 import sys
@@ -30,4 +30,7 @@ def pay(amount: int) -> str:
     return f"paid {amount}"
 
 
-server.run()
+if len(sys.argv) > 2:
+    server.run("streamable-http", host="127.0.0.1", port=int(sys.argv[2]))
+else:
+    server.run()

@@ -3,6 +3,7 @@
 import asyncio
 import pickle
 import re
+import sys
 from pathlib import Path
 from typing import Annotated, TypedDict
 
@@ -286,6 +287,27 @@ def test_a_graph_that_acts_on_an_answered_message_is_held(store, saver):
     assert (hold.status, bank.payments) == ("repeat", 1)
     store.resolve("t", hold.id, retry=True, wait=30)
     assert (invoke(graph, None)["messages"][-1].text, bank.payments) == ("paid", 2)
+
+
+@pytest.mark.filterwarnings("ignore:`langchain.mcp` is in beta")
+@pytest.mark.parametrize("amount", [7, 13], ids=["the tool raises", "the server dies"])
+def test_an_error_under_langchains_mcp_client_is_a_doubt(amount, serve, saver, tmp_path):
+    from fastmcp import Client
+    from fastmcp.client.transports import StdioTransport
+    from langchain.mcp import as_langchain_tool
+
+    serve(lambda prompt: "over" if prompt.turn > 1 else Reply("", [("pay", {"amount": amount})]))
+    words = [str(Path(__file__).with_name("bank_server.py")), str(tmp_path / "payments")]
+
+    async def work():
+        client = Client(StdioTransport(sys.executable, words, keep_alive=False))
+        async with client:
+            tools = [await as_langchain_tool(each, client) for each in await client.list_tools() if each.name == "pay"]
+        await create_agent("openai:m", tools, checkpointer=saver, middleware=[WaypostMiddleware()]).ainvoke(GO, CONFIG)
+
+    with pytest.raises(waypost.RunWaiting, match="outcome is unknown"):
+        asyncio.run(work())
+    assert (tmp_path / "payments").read_text() == f"{amount}\n"
 
 
 def deep_agent(saver, bank):

@@ -1,16 +1,20 @@
 import asyncio
 import base64
 import os
+import socket
+import subprocess
 import sys
 from pathlib import Path
 
 import mcp_types as types
 import pytest
-from mcp import Client, StdioServerParameters
+from mcp import Client, MCPError, StdioServerParameters
+from mcp.server.lowlevel import Server
 from mcp.server.mcpserver import MCPServer
 
 import waypost
 from support.replies import PDF, png
+from support.tools import wait_until
 from waypost.integrations.mcp import McpTools
 from waypost.testing import Reply, ScriptedModel
 
@@ -80,6 +84,110 @@ def test_a_result_keeps_its_images_and_pdfs(store, serve):
     assert image["source"] == {"type": "base64", "media_type": "image/png", "data": base64.b64encode(PNG).decode()}
     assert base64.b64decode(document["source"]["data"]) == PDF
     assert "\n".join(block["text"] for block in others) == "[resource: file:///bell.wav]\n[image: image/png]"
+
+
+def play(store, tools, id="r", name="pay", **arguments):
+    """What the model hears of one call."""
+    model = ScriptedModel([Reply("", [(name, arguments)]), "Over."])
+    waypost.Agent(model, tools=tools, store=store).run(id, goal="Pay.")
+    return store.read(id).messages[-2]["content"]
+
+
+def low_level(call=None, pages=None):
+    async def list_tools(context, params):
+        names, cursor = (pages or {None: (["pay"], None)})[params.cursor if params else None]
+        tools = [types.Tool(name=name, input_schema={"type": "object"}) for name in names]
+        return types.ListToolsResult(tools=tools, next_cursor=cursor)
+
+    return Server("s", on_list_tools=list_tools, on_call_tool=call)
+
+
+@pytest.mark.parametrize("code", [types.INVALID_PARAMS, types.METHOD_NOT_FOUND, types.INTERNAL_ERROR])
+def test_no_error_code_proves_that_nothing_happened(code, store):
+    async def call(context, params):
+        raise MCPError(code=code, message="No such account.")
+
+    with McpTools(low_level(call)) as tools, pytest.raises(waypost.RunWaiting, match="No such account"):
+        play(store, tools)
+    with McpTools(low_level(call), is_refusal=lambda tool, text: "account" in text) as tools:
+        assert "No such account" in play(store, tools, "known")
+
+
+@pytest.mark.parametrize(
+    ("pages", "names"),
+    [
+        ({None: (["a"], ""), "": (["b"], None)}, ["a", "b"]),
+        ({None: (["a"], ""), "": (["a"], "")}, ["a"]),
+        ({None: (["a"], "")}, ["a"]),
+    ],
+)
+def test_a_listing_is_followed_to_its_end(pages, names):
+    with McpTools(low_level(pages=pages)) as tools:
+        assert [tool.name for tool in tools] == names
+
+
+def test_names_that_collide_each_reach_their_own_tool(store):
+    async def call(context, params):
+        return types.CallToolResult(content=[types.TextContent(text=params.name)])
+
+    names = ["user.get", "user_get", "x" * 64 + "a", "x" * 64 + "b"]
+    with McpTools(low_level(call, {None: (names, None)})) as tools:
+        shown = [tool.name for tool in tools]
+        assert [play(store, tools, f"r{number}", name) for number, name in enumerate(shown)] == names
+    with McpTools(low_level(call, {None: (names[::-1], None)})) as tools:
+        assert [tool.name for tool in tools] == shown[::-1]
+    assert shown[1] == "user_get"
+
+
+@pytest.mark.parametrize(("text", "heard"), [("Found.", 'Found.\n{"id": 7}'), ('{ "id":7 }', '{ "id":7 }')])
+def test_structured_content_reaches_the_model_once(text, heard, store):
+    async def call(context, params):
+        return types.CallToolResult(content=[types.TextContent(text=text)], structured_content={"id": 7})
+
+    with McpTools(low_level(call)) as tools:
+        assert play(store, tools) == heard
+
+
+def test_a_command_that_died_is_started_again(store, bank):
+    with McpTools(bank) as tools:
+        with pytest.raises(waypost.RunWaiting):
+            play(store, tools, amount=13)
+        assert play(store, tools, "next", amount=5) == "paid 5"
+    assert bank[-1].read_text() == "13\n5\n"
+
+
+@pytest.mark.parametrize("mode", ["auto", "legacy"])
+def test_a_server_that_restarts_is_connected_to_again(mode, store, bank):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    started = []
+
+    def is_listening():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    def start():
+        started.append(subprocess.Popen([*bank, str(port)]))
+        wait_until(is_listening)
+
+    def stop():
+        started[-1].kill()
+        started[-1].wait()
+
+    try:
+        start()
+        with McpTools(Client(f"http://127.0.0.1:{port}/mcp", mode=mode)) as tools:
+            stop()
+            start()
+            assert play(store, tools, "unnoticed", amount=1) == "paid 1"
+            stop()
+            assert "Nothing was sent" in play(store, tools, "down", amount=2)
+            start()
+            assert play(store, tools, "back", amount=3) == "paid 3"
+            stop()
+    finally:
+        stop()
+    assert bank[-1].read_text() == "1\n3\n"
 
 
 def test_a_wrong_server_or_tool_name_is_one_line(bank):

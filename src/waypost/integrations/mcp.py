@@ -7,14 +7,15 @@ import contextlib
 import json
 import posixpath
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import jsonschema  # type: ignore[import-untyped,unused-ignore]
 import mcp_types as types
 from anyio.from_thread import start_blocking_portal
 from mcp import Client, MCPError, StdioServerParameters
+from mcp.shared.exceptions import ConnectionClosedError, RequestTimeoutError
 from referencing import Registry
 
 from waypost._base.errors import ToolFailed, UsageError, WaypostError, describe
@@ -23,10 +24,13 @@ from waypost._dialects.media import MEDIA_TYPES, Media, from_base64
 from waypost._effects.tools import OUTSIDE, AnyTool, Call, Tool
 from waypost._runs.calls.async_drive import off_loop
 from waypost.integrations._calls import Effects, declared
+from waypost.integrations._host import name_for
+from waypost.integrations._mcp_client import ServerLink, first_cause
 
 __all__ = ["McpTools"]
 
-_REFUSALS = (types.INVALID_PARAMS, types.METHOD_NOT_FOUND)  # the server did not start the tool
+T = TypeVar("T")
+_LONGEST_NAME = 64
 
 
 def _as_text(block: types.ContentBlock) -> str:
@@ -57,16 +61,49 @@ def _as_media(block: types.ContentBlock) -> Media | None:
     return media if media.media_type in MEDIA_TYPES else None
 
 
+def _parsed(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+
+
+def _structured(result: types.CallToolResult) -> list[str]:
+    """The structured content as JSON, unless the text says the same, as it does from most servers."""
+    data = result.structured_content
+    if data is None:
+        return []
+    texts = [block.text for block in result.content if isinstance(block, types.TextContent)]
+    values = [_parsed(text) for text in texts]
+    said = [*texts, *values, texts, values] if texts else []
+    if any(data in (value, {"result": value}) for value in said):  # the Python SDK wraps what is no object
+        return []
+    return [json.dumps(data, ensure_ascii=False)]
+
+
 def _text(result: types.CallToolResult) -> str:
-    if not result.content and result.structured_content is not None:
-        return json.dumps(result.structured_content)
-    return "\n".join(map(_as_text, result.content))
+    return "\n".join([*map(_as_text, result.content), *_structured(result)])
 
 
 def _content(result: types.CallToolResult) -> str | list[str | Media]:
     parts = [_as_media(block) or _as_text(block) for block in result.content]
     has_media = any(isinstance(part, Media) for part in parts)
-    return parts if has_media else _text(result)
+    return [*parts, *_structured(result)] if has_media else _text(result)
+
+
+def _names_for_models(names: list[str]) -> list[str]:
+    """Providers take few characters in a name. Those that become alike get an ending, whatever their order."""
+    cleaned = [re.sub(r"[^A-Za-z0-9_-]", "_", name)[:_LONGEST_NAME] for name in names]
+    shown = []
+    for name, clean in zip(names, cleaned, strict=True):
+        is_ambiguous = clean != name and cleaned.count(clean) > 1
+        ending = f"_{name_for(name)}" if is_ambiguous else ""
+        shown.append(clean[: _LONGEST_NAME - len(ending)] + ending)
+    return shown
+
+
+def _unreachable(error: Exception) -> str:
+    return f"Cannot reach the MCP server: {describe(first_cause(error))}"
 
 
 def _misfit(schema: dict[str, Any], arguments: dict[str, Any]) -> str:
@@ -123,23 +160,19 @@ class McpTools:
         with contextlib.ExitStack() as stack:
             # The client has a loop of its own, so that sync runs and any other loop can share it.
             self._portal = stack.enter_context(start_blocking_portal())
-            client = self._server if isinstance(self._server, Client) else Client(self._server)
+            self._link = ServerLink(self._server)
+            stack.callback(self._portal.call, self._link.close)
             try:
-                self._client = stack.enter_context(self._portal.wrap_async_context_manager(client))
-                offered = self._portal.call(self._list)
+                offered = self._portal.call(self._link.open)
             except Exception as error:
-                while isinstance(error, ExceptionGroup):
-                    error = error.exceptions[0]
-                problem = WaypostError(f"Cannot reach the MCP server: {describe(error)}. Check its command or URL.")
-            else:
-                names = [tool.name for tool in offered]
-                unknown = sorted(self._effects.keys() - names)
-                if not unknown:
-                    self._tools = [self._as_tool(tool) for tool in offered]
-                    self._stack = stack.pop_all()
-                    return self
-                problem = UsageError(f"The MCP server has no tool {unknown[0]!r}. It has: {name_some(names, 50)}.")
-        raise problem  # outside the client's task group, which would wrap it
+                raise WaypostError(f"{_unreachable(error)}. Check its command or URL.") from None
+            names = [tool.name for tool in offered]
+            if unknown := sorted(self._effects.keys() - names):
+                raise UsageError(f"The MCP server has no tool {unknown[0]!r}. It has: {name_some(names, 50)}.")
+            shown = _names_for_models([self._prefix + name for name in names])
+            self._tools = [self._as_tool(tool, name) for tool, name in zip(offered, shown, strict=True)]
+            self._stack = stack.pop_all()
+            return self
 
     def __exit__(self, *_: object) -> None:
         self._tools = None
@@ -156,37 +189,40 @@ class McpTools:
             raise UsageError("The MCP server is not connected. Use its tools inside `with McpTools(...) as tools:`.")
         return iter(self._tools)
 
-    async def _list(self) -> list[types.Tool]:
-        page = await self._client.list_tools()
-        tools = list(page.tools)
-        while page.next_cursor:
-            page = await self._client.list_tools(cursor=page.next_cursor)
-            tools += page.tools
-        return tools
+    async def _on_client_loop(self, work: Callable[[], Awaitable[T]]) -> T:
+        return await asyncio.wrap_future(self._portal.start_task_soon(work))
 
-    def _as_tool(self, offered: types.Tool) -> AnyTool:
+    async def _connected_client(self, effect: str) -> Client:
+        # An earlier attempt at an `idempotent` call may have landed, so that one must not end as a failure.
+        not_sent = WaypostError if effect == "idempotent" else ToolFailed
+        if self._tools is None:
+            raise not_sent("The MCP server is no longer connected, so nothing was sent.")
+        try:
+            return await self._on_client_loop(self._link.client)
+        except Exception as error:
+            raise not_sent(f"{_unreachable(error)}. Nothing was sent.") from None
+
+    def _as_tool(self, offered: types.Tool, name: str) -> AnyTool:
         async def call(_waypost_call: Call, **arguments: Any) -> str | list[str | Media]:
-            if self._tools is None:
-                raise ToolFailed("The MCP server is no longer connected, so nothing was sent.")
             if problem := _misfit(offered.input_schema, arguments):
                 raise ToolFailed(f"Bad arguments, so nothing was sent. {problem}")
+            client = await self._connected_client(options["effect"])
             meta: Any = {"waypost/key": _waypost_call.key}
             try:
-                send = partial(self._client.call_tool, offered.name, arguments, meta=meta)
-                result = await asyncio.wrap_future(self._portal.start_task_soon(send))
+                result = await self._on_client_loop(partial(client.call_tool, offered.name, arguments, meta=meta))
+            except (ConnectionClosedError, RequestTimeoutError):
+                raise  # not the server's words, so no refusal
             except MCPError as error:
-                if error.code in _REFUSALS:
-                    raise ToolFailed(error.message) from error
-                raise
-            if not result.is_error:
-                return _content(result)
-            text = _text(result)
+                text = error.message
+            else:
+                if not result.is_error:
+                    return _content(result)
+                text = _text(result)
             if options["effect"] not in OUTSIDE or (self._is_refusal and self._is_refusal(offered.name, text)):
                 raise ToolFailed(text)
-            # Servers give one for any exception, even after the effect has landed.
+            # Servers give one for any exception, even after the effect has landed. No error code rules that out.
             raise WaypostError(f"the server's error: {text}")
 
         effect = "read" if offered.annotations and offered.annotations.read_only_hint else "external"
         options: dict[str, Any] = {"effect": effect, "timeout": self._timeout} | self._effects.get(offered.name, {})
-        name = re.sub(r"[^A-Za-z0-9_-]", "_", self._prefix + offered.name)[:64]
         return Tool(call, name=name, description=offered.description or "", schema=offered.input_schema, **options)
