@@ -254,7 +254,7 @@ class TestApprovals:
         assert hold_of(store, act, system="Be brief.") == hold
 
     def test_a_message_waits_behind_the_hold(self, store):
-        act, _ = flaky(approve=True)
+        act, attempts = flaky(approve=True)
         hold = held_at_once(store, act)
         with pytest.raises(RunWaiting), store.run("r") as run:
             run.send("Any news?")
@@ -262,7 +262,8 @@ class TestApprovals:
         assert store.read("r").status == "waiting"
         store.approve("r", hold.id)
         resumed(store, act)
-        assert [message["content"] for message in store.read("r").messages[-2:]] == ["acted on 7", "Any news?"]
+        told, words = [message["content"] for message in store.read("r").messages[-2:]]
+        assert "Not run: the user has written" in told and words == "Any news?" and attempts == []
 
 
 class TestBusinessKeys:

@@ -42,8 +42,10 @@ def test_a_hundred_runs_outlast_their_workers_and_servers(bucket, need, servers,
             assert "failed" not in statuses.values(), [store.read(i).checkpoint.reason for i in statuses]
             for id in (id for id, status in statuses.items() if status == "waiting"):
                 for call in store.read(id).open_calls:
-                    assert (call.tool, call.status) == ("send_email", "in_doubt"), call
-                    verdict = {"done": "ok"} if id in lines("send_email") else {"retry": True}
+                    assert call.status == "in_doubt", call
+                    # No machine can prove another's worker dead, so reconcile's "not yet" leaves a doubt too.
+                    assert call.tool == "send_email" or "may still be running it" in call.reason, call
+                    verdict = {"done": "ok"} if id in lines(call.tool) else {"retry": True}
                     store.resolve(id, call.id, wait=120, **verdict)
             return all(statuses[id] == "done" for id in ids)
 

@@ -20,6 +20,10 @@ class RunNotFound(UsageError):
     """The store has no run, or no checkpoint, of that name."""
 
 
+class RunMoved(UsageError):
+    """A decision was refused, because the run has checkpoints later than the one that was `seen`."""
+
+
 class StoreDamaged(WaypostError):
     """Stored bytes fail their checksum, or are missing."""
 
@@ -91,25 +95,33 @@ class OpenCall(Struct, frozen=True):
     status: str
     reason: str = ""
 
-    def next_step(self, run: str) -> str:
-        """The command that settles this hold."""
+    def next_step(self, run: str, *, seen: int | None = None) -> str:
+        """The command that settles this hold of `run`. With `seen`, it works only while that SEQ is the latest."""
+        tie = "" if seen is None else f" --seen {seen}"
         if self.status == "question":
             return f"waypost resume {run} --message ANSWER"
         if self.status in ("needs_approval", "stale"):
-            return f"waypost approve {run} {self.id} (or deny)"
-        return f"waypost resolve {run} {self.id} --done RESULT (or --retry, or --failed REASON)"
+            return f"waypost approve {run} {self.id}{tie} (or deny)"
+        return f"waypost resolve {run} {self.id} --done RESULT{tie} (or --retry, or --failed REASON)"
 
 
 class RunWaiting(WaypostError):
-    """The run cannot go on until a person settles its `holds`."""
+    """The run cannot go on until a person settles its `holds`.
 
-    def __init__(self, run: str, holds: Sequence[OpenCall]) -> None:
+    Once the error has left the run's block, `seq` is the checkpoint that the run waits at, to pass as `seen`.
+    """
+
+    def __init__(self, run: str, holds: Sequence[OpenCall], *, seq: int | None = None) -> None:
         super().__init__(run, holds)
         self.run = run
         self.holds = list(holds)
+        self.seq = seq
 
     def __str__(self) -> str:
-        held = "; ".join(f"{h.tool}: {h.reason.rstrip('.')}. Next: {h.next_step(self.run)}" for h in self.holds)
+        held = "; ".join(
+            f"{hold.tool}: {hold.reason.rstrip('.')}. Next: {hold.next_step(self.run, seen=self.seq)}"
+            for hold in self.holds
+        )
         held = held.replace("?. Next: ", "? Next: ")
         return f"Run {self.run} waits for a person. {held}"
 

@@ -43,17 +43,19 @@ def freeze(value: Any, root: str, path: Sequence[Any] = ()) -> Any:
 
 def _copy(value: Any, depth: int) -> Any:
     kind = type(value)
+    # It is the copy that is walked, since another thread may be changing the original.
     if kind is dict:
-        places = value.items()
+        copy = value.copy()
+        places = copy.items()
     elif kind is list:
-        places = enumerate(value)
+        copy = value.copy()
+        places = enumerate(copy)
     elif kind in LEAVES:
         return value
     else:
         raise _Refused(f"it is a {kind.__name__}. Use dict, list, str, bytes, int, float, bool or None")
     if depth >= MAX_DEPTH:
         raise _Refused(f"it holds itself, or is nested over {MAX_DEPTH} deep. Flatten it")
-    copy = value.copy()
     for key, item in places:
         if type(key) not in _KEYS:
             raise _Refused(f"its key {key!r:.60} is a {type(key).__name__}. Use str or int keys")
@@ -91,7 +93,7 @@ def _compare(old: Any, new: Any, root: str, path: list[Any], edits: list[Edit]) 
     elif kind is dict:
         _compare_dicts(old, new, root, path, edits)
     elif kind is list:
-        _compare_lists(old, new, root, path, edits)
+        _compare_lists(old.copy(), new.copy(), root, path, edits)
     elif (kind is str or kind is bytes) and len(old) > _WORTH_SPLICING:
         start = _shared_length(old, new)
         tail = _shared_length(old[start:][::-1], new[start:][::-1])
@@ -114,9 +116,10 @@ def _shared_length(old: Any, new: Any) -> int:
 
 def _compare_dicts(old: Any, new: Any, root: str, path: list[Any], edits: list[Edit]) -> None:
     # A key stays in place while it keeps the old order. From the first that does not, keys are set anew.
+    old = old.copy()  # either may be the program's own, which another thread may be changing
     old_keys = iter(old)
     in_place = True
-    for key, value in new.items():
+    for key, value in new.copy().items():
         if type(key) not in _KEYS:
             freeze({key: None}, root, path)
         if in_place and key in old:

@@ -47,6 +47,7 @@ Reference = Annotated[
 StoreOption = Annotated[
     str | None, typer.Option("--store", metavar="LOCATION", help="Default: $WAYPOST_STORE, else your data folder.")
 ]
+SeenOption = Annotated[int | None, typer.Option(metavar="SEQ", help="Refuse if the run has gone past this checkpoint.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 YesOption = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 

@@ -9,7 +9,7 @@ import typer
 
 from waypost._base.errors import UsageError, WaypostError
 from waypost._base.text import name_some
-from waypost._cli.app import JsonOption, Reference, StoreOption, app, open_store, say, say_json, split
+from waypost._cli.app import JsonOption, Reference, SeenOption, StoreOption, app, open_store, say, say_json, split
 from waypost._cli.approving import ask_yes, has_terminal
 from waypost._cli.history import as_text, say_diff
 from waypost._cli.settings import recorded_secrets
@@ -26,6 +26,7 @@ def rewind(
     only: Annotated[Literal["files", "conversation"] | None, typer.Option(help="Leave the other as it is.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what would change, and change nothing.")] = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Take back other people's work without asking.")] = False,
+    seen: SeenOption = None,
     store: StoreOption = None,
     json: JsonOption = False,
 ) -> None:
@@ -46,7 +47,7 @@ def rewind(
         planned = opened.preview_rewind(id, to, only=only) if may_ask or json else None
         if planned and may_ask and (force or not planned.unsaved):
             _ask_about_others(planned)
-        seq = opened.rewind(id, to, force=force, only=only)
+        seq = opened.rewind(id, to, force=force, only=only, seen=seen)
         rewound = next(c for c in reversed(opened.log(id, after=seq - 2)) if c.kind == "rewind")
     if json and planned:
         say_json({"id": id, "seq": seq, "turn": rewound.turn, "undo": rewound.seq - 1, "others": planned.others})

@@ -166,7 +166,7 @@ def _report(view: RunView, *, as_json: bool) -> None:
     elif view.status == "done":
         say(view.answer or "")
     if view.status == "waiting":
-        raise RunWaiting(view.id, [call for call in view.open_calls if call.status != "pending"])
+        raise RunWaiting(view.id, [call for call in view.open_calls if call.status != "pending"], seq=view.seq)
     if view.status != "done":
         why = (view.checkpoint.reason or "it was cancelled").rstrip(".")
         stop = WaypostError if view.status == "failed" else RunPaused

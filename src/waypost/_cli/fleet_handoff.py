@@ -34,7 +34,7 @@ def leave_to_workers(store: Store, view: RunView, given: dict[str, Any]) -> None
     if given["message"] is None and not has_options and holds:
         if given["json"]:
             say_json(summary(view))
-        raise RunWaiting(id, holds)
+        raise RunWaiting(id, holds, seq=view.seq)
     if given["message"] is None or has_options:
         raise RunBusy(f"The workers have run {id}. Use `waypost submit --id {id}`, or give --tools to run it here.")
     set_secrets(store, recorded_secrets(view))

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from waypost._cli.app import JsonOption, RunId, StoreOption, app, open_store, say, say_json
+from waypost._cli.app import JsonOption, RunId, SeenOption, StoreOption, app, open_store, say, say_json
 from waypost._cli.fleet_handoff import awaits_workers
 from waypost._cli.settings import recorded_secrets
 from waypost._runs.access import set_secrets
@@ -40,18 +40,27 @@ def resolve(
     retry: Annotated[bool, typer.Option("--retry", help="Run it.")] = False,
     failed: Annotated[str | None, typer.Option(metavar="REASON", help="It did not happen; do not run it.")] = None,
     by: By = None,
+    seen: SeenOption = None,
     store: StoreOption = None,
     json: JsonOption = False,
 ) -> None:
     """Settle a call that is in doubt, or held as a repeat."""
     result = UNSET if done is None else done
-    _decide(store, id, json, not retry, lambda s: s.resolve(id, call, done=result, retry=retry, failed=failed, by=by))
+    _decide(
+        store,
+        id,
+        json,
+        not retry,
+        lambda s: s.resolve(id, call, done=result, retry=retry, failed=failed, by=by, seen=seen),
+    )
 
 
 @app.command()
-def approve(id: RunId, call: CallId, by: By = None, store: StoreOption = None, json: JsonOption = False) -> None:
+def approve(
+    id: RunId, call: CallId, by: By = None, seen: SeenOption = None, store: StoreOption = None, json: JsonOption = False
+) -> None:
     """Let a call that needs approval run."""
-    _decide(store, id, json, False, lambda opened: opened.approve(id, call, by=by))
+    _decide(store, id, json, False, lambda opened: opened.approve(id, call, by=by, seen=seen))
 
 
 @app.command()
@@ -60,8 +69,9 @@ def deny(
     call: CallId,
     reason: Annotated[str, typer.Option(metavar="TEXT", help="For the model.")] = "",
     by: By = None,
+    seen: SeenOption = None,
     store: StoreOption = None,
     json: JsonOption = False,
 ) -> None:
     """Refuse a call that needs approval."""
-    _decide(store, id, json, bool(reason), lambda opened: opened.deny(id, call, reason=reason, by=by))
+    _decide(store, id, json, bool(reason), lambda opened: opened.deny(id, call, reason=reason, by=by, seen=seen))

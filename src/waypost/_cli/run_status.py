@@ -90,7 +90,7 @@ def show(
     for call in view.open_calls:
         say(f"\n{call.id}  {call.status}  {spell_call(call, 100_000)}")
         if call.status != "pending":
-            say(f"  {call.reason}\n  next: {call.next_step(view.id)}")
+            say(f"  {call.reason}\n  next: {call.next_step(view.id, seen=view.seq)}")
     if messages:
         _say_messages(view)
 

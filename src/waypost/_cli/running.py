@@ -302,7 +302,7 @@ def _report(store: Store, id: str, events: Any, progress: Progress, *, as_json: 
         stop = RunPaused(f"Run {id} was stopped, and is saved. Carry on with `waypost resume {id}`.")
     holds = [event.call for event in ending if event.call]
     if holds:
-        stop = RunWaiting(id, holds)
+        stop = RunWaiting(id, holds, seq=store.read(id).seq)
         for hold in holds:
             say(f"{hold.status}: {spell_call(hold, 2000)}", error=True)
     elif ending and ending[0].kind == "paused":

@@ -21,6 +21,7 @@ Verb = Literal[
     "tell",  # tell the model that the outcome is unknown
     Hold,  # wait for a person
 ]
+_NEEDS_APPROVAL = "it needs approval"
 
 
 class CallFacts(Struct, gc=False):
@@ -33,6 +34,7 @@ class CallFacts(Struct, gc=False):
     wants_approval: bool = False
     not_found: bool = False  # `reconcile` has just said that it did not happen
     reconcile_error: str = ""
+    may_be_running: bool = False  # in an earlier owner, which lost the run and may still be alive
 
 
 def inherit(pending: Pending, recorded: Known, *, elsewhere: bool) -> Pending:
@@ -45,7 +47,8 @@ def inherit(pending: Pending, recorded: Known, *, elsewhere: bool) -> Pending:
     stage: Stage = "unsure" if pending.effect == "external" else "interrupted"
     reason = "another branch began it" if elsewhere else "an earlier call began the same action"
     began = pending.began or markers.BEGAN_ELSEWHERE
-    return replace(pending, stage=stage, key=recorded.key, began=began, reason=reason)
+    pending = replace(pending, recovers=pending.recovers or pending.effect != "external")
+    return replace(pending, stage=stage, key=recorded.key, began=began, reason=reason, version=recorded.version)
 
 
 def decide(facts: CallFacts) -> tuple[Verb, str]:
@@ -55,14 +58,29 @@ def decide(facts: CallFacts) -> tuple[Verb, str]:
         return "adopt", ""
     if pending and pending.stage != "new":
         return _recover(facts, pending)
-    if facts.missing and pending and (pending.approved or pending.hold == "needs_approval"):
-        return "needs_approval", "the tools given lack it: resume with them, or deny it"
+    if pending and (hold := _standing_hold(facts, pending)):
+        return hold
     if facts.tool is None or facts.problem:
         return "refuse", facts.problem
     if facts.unaccounted and not (pending and pending.cleared):
         count = facts.unaccounted
         return "repeat", f"another branch has {count} call(s) of this tool that this one has not accounted for"
     return _run_if_approved(facts)
+
+
+def _standing_hold(facts: CallFacts, pending: Pending) -> tuple[Hold, str] | None:
+    """A hold is a fact in the journal, which no definition of the tool can lift."""
+    if facts.missing and (pending.approved or pending.hold == "needs_approval"):
+        return "needs_approval", "the tools given lack it: resume with them, or deny it"
+    if facts.tool is None and not facts.missing:  # a framework has gone past the call
+        return None
+    if pending.hold == "needs_approval" and not pending.approved:
+        return "needs_approval", _NEEDS_APPROVAL
+    if pending.hold == "question":
+        return "question", pending.reason
+    if pending.hold == "repeat" and facts.problem:
+        return "repeat", pending.reason
+    return None
 
 
 def _is_its_outcome(recorded: Known, pending: Pending | None) -> bool:
@@ -79,7 +97,7 @@ def _is_its_outcome(recorded: Known, pending: Pending | None) -> bool:
 
 def _run_if_approved(facts: CallFacts) -> tuple[Verb, str]:
     if facts.wants_approval and not (facts.pending and facts.pending.approved):
-        return "needs_approval", "it needs approval"
+        return "needs_approval", _NEEDS_APPROVAL
     return "run", ""
 
 
@@ -90,13 +108,18 @@ def _recover(facts: CallFacts, pending: Pending) -> tuple[Verb, str]:
     doubt = why + markers.IN_DOUBT
     if tool is None or facts.problem:
         return "in_doubt", f"{doubt}, and the tools given cannot recover it ({facts.problem})"
+    if tool.version != pending.version:
+        return "in_doubt", f"{doubt}, and it began under version {pending.version!r} of its tool, not {tool.version!r}"
     if pending.effect == "external" and tool.reconcile:
         if facts.reconcile_error:
             return "in_doubt", f"{doubt}, and reconcile failed ({facts.reconcile_error})"
         if not facts.not_found:
             return "reconcile", ""
+        if facts.may_be_running:
+            return "in_doubt", f"{doubt}: reconcile finds nothing yet, but its last owner may still be running it"
     elif pending.effect == "external":
-        return ("tell", why) if tool.on_doubt == "tell" else ("in_doubt", doubt)
-    if pending.stage != "interrupted":
+        is_for_a_person = pending.hold or (pending.stage == "interrupted" and not pending.recovers)
+        return ("tell", why) if tool.on_doubt == "tell" and not is_for_a_person else ("in_doubt", doubt)
+    if pending.stage != "interrupted" or not pending.recovers:
         return "in_doubt", doubt
     return _run_if_approved(facts)  # an imported run, or another branch, may have begun it: that is no approval here

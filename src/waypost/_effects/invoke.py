@@ -21,6 +21,15 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _GRACE_SECONDS = 1.0  # for a function that has been told to stop
+_forks = 0  # how many lie between this process and the one that imported waypost
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+os.register_at_fork(after_in_child=_count_fork)
 
 
 class Invocation(Struct, gc=False):
@@ -107,6 +116,7 @@ def invoke(invocations: list[Invocation], loop: asyncio.AbstractEventLoop | None
 
 
 def _call_here(invocation: Invocation, loop: asyncio.AbstractEventLoop | None) -> Outcome:
+    forks = _forks
     try:
         value = invocation.function(**invocation.arguments)
         if type(value) is CoroutineType:  # a plain wrapper around an async function
@@ -116,7 +126,7 @@ def _call_here(invocation: Invocation, loop: asyncio.AbstractEventLoop | None) -
     except Exception as error:
         return Outcome(error=error)
     except SystemExit as stop:
-        if _ends_the_program(stop):
+        if forks != _forks or _ends_the_program(stop):  # a child that the tool has forked just exits
             raise
         return Outcome(error=_exited(stop))
     return Outcome(value)

@@ -36,6 +36,8 @@ class Known(Struct):
     unheld: bool = False
     first: Point | None = None  # where it was first begun, if that line was read
     retrying: frozenset[int] = frozenset()  # the runs whose retry of it has no outcome
+    version: str = ""
+    whole: bytes | None = None
 
 
 def result_of(effect: Effect, record: Record) -> Any:
@@ -50,6 +52,7 @@ def learn(known: dict[str, Known], run: int, records: Iterable[Record]) -> None:
             if line.status == "begun":
                 effect.args = line.args
                 effect.unheld = line.unheld
+                effect.version = line.version
                 effect.first = Point(run, record.seq)
             elif line.status == "again":
                 effect.retrying |= {run}
@@ -62,6 +65,7 @@ def learn(known: dict[str, Known], run: int, records: Iterable[Record]) -> None:
                     effect.status = line.status
                     effect.result = result_of(line, record)
                     effect.wrote = line.wrote
+                    effect.whole = line.whole
 
 
 class Ledger:
@@ -112,6 +116,10 @@ class Ledger:
         """What another branch did with this very call."""
         found = [effect for effect in self.elsewhere.values() if effect.call == call]
         return max(found, key=lambda effect: _RANK[effect.status], default=None)
+
+    def has_finished(self, key: str) -> bool:
+        """Whether another branch has seen the effect through."""
+        return key in self.elsewhere and self.elsewhere[key].status == "done"
 
     def of_business(self, mark: str, within: Point | None = None) -> Known | None:
         """The effect that did or may have done the named action: on any branch, or in the lineage of `within`."""

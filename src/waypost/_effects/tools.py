@@ -40,7 +40,7 @@ class Call:
     """What waypost hands to a tool's parameter of this type. Make one yourself only to call a tool in a test.
 
     Args:
-        key: Random, stored before the tool runs, and the same on every attempt: use it as the idempotency key.
+        key: Unique to the call, and the same on every attempt at it: use it as the idempotency key.
         workspace: The run's folder, or None.
         deps: What `Store.run` was given.
         id: The call's id in its run.
@@ -128,15 +128,17 @@ class Tool(Generic[P, R]):
         """On a method, give each instance a tool of its own."""
         if instance is None or not hasattr(self.function, "__get__"):
             return self
-        bound: Tool[..., R] = object.__new__(Tool)
+        bound: Tool[..., R] = object.__new__(type(self))
         bound.__dict__ |= self.__dict__ | {"function": self.function.__get__(instance, owner)}
         bound._signature = None
         for hook in ("reconcile", "approve", "key"):
             function = getattr(self, hook)
             if hasattr(function, "__code__") and function.__code__.co_varnames[:1] == ("self",):
                 setattr(bound, hook, function.__get__(instance, owner))
-        if hasattr(instance, "__dict__"):
-            instance.__dict__[self.function.__name__] = bound
+        # Through `super()`, the name belongs to an override, which the instance must keep.
+        name = getattr(self.function, "__name__", "")
+        if hasattr(instance, "__dict__") and getattr(type(instance), name, None) is self:
+            instance.__dict__.setdefault(name, bound)
         return bound
 
     def __repr__(self) -> str:
@@ -182,7 +184,8 @@ def tool(function: Any = None, /, **options: Any) -> Any:
         name: In place of the function's name.
         description: In place of the docstring.
         schema: A JSON Schema in place of the signature's. Arguments are then passed on unchecked.
-        version: Yours to change when the tool's behaviour does. Checkpoints record it.
+        version: Yours to change when the tool's behaviour does. A call that was interrupted under another
+            version waits for a person.
 
     `reconcile`, `approve` and `key` get those of the tool's arguments that they name, and the `Call`.
     """

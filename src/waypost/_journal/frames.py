@@ -26,6 +26,10 @@ _END_OF_BLOCK = zstandard.COMPRESSOBJ_FLUSH_BLOCK
 _decode = Decoder(list[Record])
 
 
+class RecordTooLarge(UsageError):
+    """The record would be over `MAX_RECORD_BYTES`."""
+
+
 class FrameWriter:
     def __init__(self) -> None:
         self._compressor = zstandard.ZstdCompressor(compression_params=_PARAMETERS)
@@ -36,7 +40,7 @@ class FrameWriter:
         data = encode(record)
         seq = record.seq
         if len(data) > MAX_RECORD_BYTES:
-            raise UsageError(
+            raise RecordTooLarge(
                 f"This checkpoint would add {len(data) >> 20} MB of messages and state; the limit is "
                 f"{MAX_RECORD_BYTES >> 20} MB. Keep large data in workspace files."
             )

@@ -8,7 +8,7 @@ A later note replaces the one of its kind with the same name, which is its `name
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Self, TypeVar
 
 from msgspec import Struct
@@ -260,3 +260,8 @@ class NativeResult(Typed, frozen=True):
     KIND = "native"
     call: str = ""
     result: Any = ...
+
+
+def shorten_result(note: Note, shown: Callable[[Any], str]) -> None:
+    """Change a staged `CallOutcome` to hold only text for the model, or a staged `NativeResult` to hold nothing."""
+    note.detail["result"] = shown(note.detail["result"]) if note.kind == CallOutcome.KIND else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import os
 from collections.abc import Iterator
 from itertools import chain, groupby
 from operator import itemgetter
@@ -14,6 +15,18 @@ from waypost._journal.frames import unpack
 from waypost._journal.media import with_media
 from waypost._journal.records import Record
 from waypost._storage.catalog import SEQS, Catalog, Point, RunRow
+
+_collector_pauses: set[object] = set()
+
+
+def _end_collector_pauses() -> None:
+    """A forked child lacks the threads that would end them."""
+    if _collector_pauses:
+        _collector_pauses.clear()
+        gc.enable()
+
+
+os.register_at_fork(after_in_child=_end_collector_pauses)
 
 
 class Span(NamedTuple):
@@ -85,13 +98,16 @@ class Journal:
 
     def fold(self, point: Point) -> Fold:
         # The collector would walk the growing context again and again, to find nothing.
-        collecting = gc.isenabled()
-        gc.disable()
+        if not gc.isenabled():  # only a thread that will turn it on again may turn it off
+            return self._fold(point)
+        pause = object()
         try:
+            _collector_pauses.add(pause)
+            gc.disable()
             return self._fold(point)
         finally:
-            if collecting:
-                gc.enable()
+            gc.enable()
+            _collector_pauses.discard(pause)
 
     def _fold(self, point: Point) -> Fold:
         fold = Fold()

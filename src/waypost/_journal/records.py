@@ -46,6 +46,9 @@ class Pending(Stored):
     cleared: bool = False  # a person said to run it, doubt or repeat notwithstanding
     args: Any = None  # only when no reply holds them
     business: str = ""
+    version: str = ""  # of its tool, when it began
+    left_with: str = ""  # the lease holder that was inside it, and lost the run without being proved dead
+    entangled: bool = False  # a call that has finished since changed some of the same files
 
 
 class Attachment(Stored):
@@ -191,6 +194,8 @@ class Effect(Stored):
     result: Any = None  # or else the result itself
     wrote: bool = False  # it changed files too
     unheld: bool = False  # other branches are told of it, but not held for it
+    version: str = ""  # of its tool
+    whole: bytes | None = None  # the ref of a result too large for a record, which `result` then only describes
 
 
 class Note(Stored):

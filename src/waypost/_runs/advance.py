@@ -8,6 +8,7 @@ from typing import Any
 from waypost._effects.access import asks_user
 from waypost._effects.toolkit import Offered, Toolkit
 from waypost._effects.tools import AnyTool
+from waypost._journal.records import USER
 from waypost._runs import assumptions
 from waypost._runs.calls import perform as performing
 from waypost._runs.calls.job import Steps, job_for
@@ -20,6 +21,8 @@ from waypost._runs.conversation import setbacks
 from waypost._runs.handover import trigger
 from waypost._runs.session.limits import check_budget, checkpoint_after_timeout, checkpoint_if_due
 from waypost._runs.session.session import Session
+
+_OVERTAKEN = "the user has written since you made this call. Read that first, and make it again if it is still right."
 
 
 def advance(session: Session, tools: Iterable[Offered]) -> Steps[bool]:
@@ -65,6 +68,12 @@ def _deliver(session: Session) -> None:
 def settle_next(session: Session, toolkit: Toolkit) -> Steps[None]:
     """Settle the first open call, and with a read the reads that follow it."""
     session.pause_if_stopping()
+    if session.fold.progress.pending and _approval_is_overtaken(session):
+        first = session.draft.open_calls[0]
+        assumptions.refuse_planned(session, _OVERTAKEN)
+        if first not in session.draft.open_calls:
+            checkpoint_if_due(session, now=True)
+            return
     job = job_for(session, toolkit, session.draft.open_calls[0])
     if job.tool and asks_user(job.tool) and not job.facts.problem:
         hold_question(session, job)
@@ -78,6 +87,15 @@ def settle_next(session: Session, toolkit: Toolkit) -> Steps[None]:
         yield from assumptions.check(session)
     if job.call in session.draft.open_calls:  # unless that check sent it back to the model
         yield from settle(session, job)
+
+
+def _approval_is_overtaken(session: Session) -> bool:
+    """Whether the next call is approved and yet to begin, and the model has not read the user's last words."""
+    fold = session.fold
+    pending = session.draft.pending(session.draft.open_calls[0].id)
+    if pending is None or not pending.approved or pending.began:
+        return False
+    return bool(fold.undelivered()) or USER in fold.origins[fold.progress.reply_at :]
 
 
 def perform(session: Session, name: str, tool: AnyTool, arguments: dict[str, Any]) -> Steps[Any]:

@@ -24,6 +24,7 @@ from waypost._journal import markers
 from waypost._journal.notes import Artifact, Assumed, Reading, removal
 from waypost._journal.records import Pending
 from waypost._runs.calls.job import CallJob, Steps
+from waypost._runs.calls.other_branches import outcome_elsewhere
 from waypost._runs.calls.outcomes import stage_outcome
 from waypost._runs.calls.settle import Reapprovals
 from waypost._runs.calls.waiting import hold_run
@@ -180,16 +181,16 @@ def _send_back(session: Session, idle: float) -> None:
         if pending and pending.approved and not pending.began:
             approved.append(call)
     if approved or idle >= GAP_SECONDS:
-        _refuse_planned(session, _OUTDATED)
+        refuse_planned(session, _OUTDATED)
         # Asking again would open another gap, and with a value that keeps moving the call would never run.
         session.memos[Reapprovals].calls = [(session.fold.progress.turn + 1, c.tool, c.args) for c in approved]
 
 
-def _refuse_planned(session: Session, why: str) -> None:
+def refuse_planned(session: Session, why: str) -> None:
     """Answer the open calls that have not begun, on any branch. One that has keeps its outcome or its doubt."""
     session.ledger.refresh(force=True)
     for call in list(session.draft.open_calls):
-        known = session.ledger.of_call(call.id)
+        known = outcome_elsewhere(session, call.id)
         ran_elsewhere = known is not None and known.status not in ("failed", "denied")
         if not (ran_elsewhere or _has_begun(session, call.id)):
             stage_outcome(session, call, None, "failed", f"Not run: {why}".strip())
@@ -296,4 +297,4 @@ def accept(session: Session, hold: Pending, *, denied: bool, reason: Any) -> Non
     draft.drop_pending(hold.id)
     draft.notify(f"The assumption {hold.reason}. A person has seen this, and lets the run go on.")
     if denied:
-        _refuse_planned(session, f"the assumption {hold.reason}. {reason}")
+        refuse_planned(session, f"the assumption {hold.reason}. {reason}")

@@ -14,6 +14,7 @@ from waypost._journal.records import Pending
 from waypost._runs import assumptions
 from waypost._runs.calls.outcomes import stage_outcome
 from waypost._runs.options import Ruling
+from waypost._runs.session.seen import check_seen
 from waypost._runs.session.session import Session
 from waypost._runs.session.standing import open_calls
 
@@ -26,10 +27,13 @@ _RULINGS: dict[Hold, tuple[Ruling, ...]] = {
 }
 
 
-def judge(session: Session, id: str, ruling: Ruling, value: Any, by: str | None) -> int:
+def judge(session: Session, id: str, ruling: Ruling, value: Any, by: str | None, seen: int | None = None) -> int:
     """`value` is the result of a call that is done, or the reason why one failed or is denied."""
     session.check_open()
+    check_seen(session, seen)
     hold, pending = _held_call(session, id, ruling)
+    if hold.status == "in_doubt" and ruling != "done":
+        _check_not_finished(session, pending)
     if hold.status == "repeat":
         _account_for_repeat(session, pending, ruling)
     if hold.status == "stale":
@@ -60,6 +64,15 @@ def _held_call(session: Session, id: str, ruling: Ruling) -> tuple[OpenCall, Pen
             f"Call {id} is {hold.status}, so '{ruling}' does not apply. Use {hold.next_step(session.run.id)}."
         )
     return hold, pending
+
+
+def _check_not_finished(session: Session, pending: Pending) -> None:
+    session.ledger.refresh(force=True)
+    if session.ledger.has_finished(pending.key):
+        raise UsageError(
+            f"Call {pending.id} is not in doubt: {pending.tool} finished on another branch (before a rewind, or in a "
+            "fork). Resume the run, and it takes the recorded result."
+        )
 
 
 def _give_outcome(session: Session, hold: OpenCall, pending: Pending, ruling: Ruling, value: Any) -> None:

@@ -9,6 +9,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, Unpack
 
+from msgspec.structs import replace
+
 from waypost._base import faults
 from waypost._base.errors import RunBusy, RunPaused, RunWaiting, UsageError, WaypostError, describe
 from waypost._base.retry import wait_while_busy
@@ -18,6 +20,7 @@ from waypost._base.values import freeze
 from waypost._journal import extensions
 from waypost._journal.records import MODEL, USER, Note
 from waypost._runs.access import AnyStore, secrets_of, storage_of
+from waypost._runs.calls.other_branches import look_for_outcomes
 from waypost._runs.calls.perform import Performed, hold_forgotten_effects
 from waypost._runs.folder.attach import attach
 from waypost._runs.folder.beside_files import unsaved_in_git
@@ -28,6 +31,7 @@ from waypost._runs.options import Budget, RunOptions, check_id, check_options
 from waypost._runs.session import content
 from waypost._runs.session.driver import LoopPolicy, loop_policy_for
 from waypost._runs.session.events import tell
+from waypost._runs.session.seen import check_seen
 from waypost._runs.session.session import Session
 from waypost._runs.session.state import replace_in_place
 from waypost._storage.database import FIRST_FORMAT, FORMAT, RUN_FORMATS
@@ -107,8 +111,26 @@ def _take_over(session: Session, policy: FolderPolicy | None, check: Callable[[S
         from waypost._runtimes.orphans import end_tagged
 
         end_tagged(session.process_tag)
-    if check:
-        check(session)
+    try:
+        if check:
+            check(session)
+    finally:  # whatever this owner came for: the next one's lease will not show it
+        if session.lease.taken_from:
+            _leave_calls_with(session, session.lease.taken_from)
+    if session.fold.progress.pending:
+        look_for_outcomes(session)
+
+
+def _leave_calls_with(session: Session, holder: str) -> None:
+    """Record that the external calls under way may go on in `holder`, which no longer has the run."""
+    pendings = session.fold.progress.pending
+    calls = [call for call in pendings if call.stage == "running" and call.effect == "external" and not call.left_with]
+    reconciled = [call for call in calls if call.recovers]  # the others wait for a person in any case
+    for call in reconciled:
+        session.draft.set_pending(replace(call, left_with=holder))
+    if reconciled:
+        reason = f"{', '.join(call.tool for call in reconciled)}: its owner may still be running it"
+        session.commit("found", files=False, state=False, status=session.fold.progress.status, reason=reason)
 
 
 def _start_work(session: Session, notes: list[Note] | None) -> None:
@@ -232,7 +254,12 @@ def _migrated(state: dict[Any, Any], version: int, migration: Callable[[dict[Any
 
 def close_session(session: Session, error: BaseException | None) -> None:
     """Commit what is staged; or, after an error, drop it as a crash would and record the reason."""
+    if session.is_inherited:  # the run, its lease and its folder are the parent process's
+        return
+    if isinstance(error, SystemExit) and not error.code:
+        error = None
     with session.lock:
+        session.guests.are_welcome = False
         try:
             if session.closed:
                 return
@@ -241,7 +268,12 @@ def close_session(session: Session, error: BaseException | None) -> None:
                 hold_forgotten_effects(session)
             else:
                 _record_stop(session, error)
+            if isinstance(error, RunWaiting) and error.run == session.run.id:
+                error.seq = session.seq
         finally:
+            if session.running and not session.closed:  # on other threads
+                with contextlib.suppress(WaypostError):
+                    _leave_calls_with(session, session.storage.leases.presence.id)
             session.closed = True
             if session.workspace:
                 session.workspace.close()
@@ -308,9 +340,11 @@ def _record_interruption(session: Session, error: BaseException) -> None:
 
 
 @contextlib.contextmanager
-def borrowed(store: AnyStore, id: str, purpose: Purpose, **options: Unpack[RunOptions]) -> Iterator[Session]:
-    """Own a run for one operation, which makes its own commits."""
-    session = open_session(store, id, options, purpose)
+def borrowed(
+    store: AnyStore, id: str, purpose: Purpose, *, seen: int | None = None, **options: Unpack[RunOptions]
+) -> Iterator[Session]:
+    """Own a run for one operation, which makes its own commits. With `seen`, only if that is its latest SEQ."""
+    session = open_session(store, id, options, purpose, check=lambda opened: check_seen(opened, seen))
     try:
         yield session
         if session.workspace:

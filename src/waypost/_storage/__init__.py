@@ -60,9 +60,7 @@ class Storage:
             from waypost._storage.shared.postgres import PostgreSQL
             from waypost._storage.shared.schema import prepare
         except ImportError as error:
-            raise UsageError(
-                f"A PostgreSQL store needs {error.name or 'psycopg'}. Install waypost[postgres]."
-            ) from None
+            raise _needs_package(error) from None
         address = parse_address(self.address)
         self.location = address.location
         self.secrets = address.secrets
@@ -106,6 +104,22 @@ def local_folder() -> Path:
     import platformdirs
 
     return Path(platformdirs.user_data_dir("waypost"), "shared")
+
+
+def printable_location(location: str | os.PathLike[str] | None) -> str:
+    """What `Storage.location` would be, without opening the store."""
+    address = _locate(location)
+    if "://" not in address:
+        return address
+    try:
+        from waypost._storage.shared.address import parse_address
+    except ImportError as error:
+        raise _needs_package(error) from None
+    return parse_address(address).location
+
+
+def _needs_package(error: ImportError) -> UsageError:
+    return UsageError(f"A PostgreSQL store needs {error.name or 'psycopg'}. Install waypost[postgres].")
 
 
 def _locate(location: str | os.PathLike[str] | None) -> str:

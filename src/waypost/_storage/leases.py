@@ -35,6 +35,7 @@ class Lease(Struct, frozen=True):
     token: int
     abandoned: bool  # the last owner never let go
     last_beat: float  # when an owner was last known to be at work, by this machine's clock
+    taken_from: str = ""  # the last holder, if its lease lapsed and it cannot be proved dead
 
 
 class Holding(NamedTuple):
@@ -172,8 +173,7 @@ class Leases:
 
         def refuse_if_live(row: Any) -> None:
             token, holder, who, expires, _ = row
-            given_up = any((old.run, old.token) == (run, token) for old in self._unreleased.copy())
-            if self.is_live(holder, expires) and not given_up:
+            if self.is_live(holder, expires) and not self._has_given_up(run, token):
                 raise RunBusy(f"Run {name} is owned by {who}. Wait for it to end, or stop it.")
 
         sql = "SELECT token, holder, who, expires, beat FROM leases WHERE run = ?"
@@ -187,7 +187,13 @@ class Leases:
             (run, token + 1, self.presence.announce(), _who(), now + self.seconds),
         )
         last_beat = beat + time.time() - now if beat else 0.0
-        return Lease(run, token + 1, abandoned=holder is not None, last_beat=last_beat)
+        taken_from = ""
+        if holder is not None and not self._has_given_up(run, token) and not self.presence.is_dead(holder):
+            taken_from = holder
+        return Lease(run, token + 1, abandoned=holder is not None, last_beat=last_beat, taken_from=taken_from)
+
+    def _has_given_up(self, run: int, token: int) -> bool:
+        return any((old.run, old.token) == (run, token) for old in self._unreleased.copy())
 
     def keep(self, lease: Lease) -> None:
         """Renew the lease, on a thread, until it is released."""
@@ -250,7 +256,8 @@ class Leases:
                     )
                 # Fence an expired holder off, in case it wakes. Its run still counts as abandoned.
                 sql = "UPDATE leases SET intruded = 1, token = token + 1, expires = 0, holder = ? WHERE run = ?"
-                self._db.execute(sql, ("evicted" if holder else None, run))
+                may_wake = holder is not None and not self.presence.is_dead(holder)
+                self._db.execute(sql, ("evicted" if may_wake else holder, run))
             self._db.execute("UPDATE leases SET folder = ? WHERE run = ? AND token = ?", (key, lease.run, lease.token))
             return bool(self._db.query("SELECT intruded FROM leases WHERE run = ?", (lease.run,))[0][0])
 

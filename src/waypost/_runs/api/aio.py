@@ -10,7 +10,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 from waypost._base.retry import POLL_SECONDS, await_while_busy
 from waypost._base.secrets import SecretSource
-from waypost._effects.toolkit import Offered
+from waypost._effects.toolkit import Offered, Toolkit
 from waypost._effects.tools import AnyTool
 from waypost._runs import assumptions
 from waypost._runs.access import session_of, sync_store
@@ -19,9 +19,11 @@ from waypost._runs.api.log import Checkpoint
 from waypost._runs.api.run import Owned, Run
 from waypost._runs.api.store import Store, poll
 from waypost._runs.calls.async_drive import async_drive, off_loop
+from waypost._runs.harness import harness
 from waypost._runs.lifecycle import close_session
 from waypost._runs.options import Assumption, Path, RunOptions, check_options
 from waypost._runs.session import stopping
+from waypost._storage import printable_location
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -51,12 +53,21 @@ async def _when_free(options: Any, attempt: Callable[[Any], Awaitable[T]]) -> T:
     return await await_while_busy(lambda: attempt(at_once), options.get("wait") or 0)
 
 
+@functools.cache
+def _import_what_requests_need() -> None:
+    """`request` is not awaited, and the first schema that it made would import pydantic on the loop."""
+    from waypost._runs.handover.tools import HANDOVER_TOOLS
+
+    Toolkit(list(HANDOVER_TOOLS))
+
+
 class AsyncRun(Owned):
     """As `Run`. Whatever commits is awaited; `append`, `request`, `messages` and `state` are not."""
 
     def __init__(self, run: Run) -> None:
         super().__init__(session_of(run))
         self._run = run
+        self._session.guests.are_welcome = True
 
     async def __aenter__(self) -> Self:
         if task := asyncio.current_task():
@@ -110,6 +121,7 @@ class OpeningRun:
     async def _open(self, options: RunOptions) -> AsyncRun:
         opened: list[Run] = []
         try:
+            await off_loop(_import_what_requests_need)
             await off_loop(lambda: opened.append(sync_store(self._store).run(self._id, **options)))
         except asyncio.CancelledError:
             if opened:
@@ -132,6 +144,7 @@ class AsyncStore:
         self, location: Path | None = None, *, secrets: SecretSource | None = None, lease_seconds: float | None = None
     ) -> None:
         self._open = functools.partial(Store, location, secrets=secrets, lease_seconds=lease_seconds)
+        self._location = location
         self._store: Store | None = None
         self._lock = threading.Lock()
 
@@ -143,7 +156,9 @@ class AsyncStore:
     @property
     def location(self) -> str:
         """As `Store.location`."""
-        return self._opened().location
+        if self._store:
+            return self._store.location
+        return printable_location(harness().store_location(self._location))
 
     async def __aenter__(self) -> Self:
         await off_loop(self._opened)

@@ -17,6 +17,7 @@ from waypost._runs.api.views import Position
 from waypost._runs.api.working import WorkingState
 from waypost._runs.branches.rewind import rewind
 from waypost._runs.calls.drive import drive
+from waypost._runs.calls.other_branches import look_for_outcomes
 from waypost._runs.conversation.messages import append, send
 from waypost._runs.conversation.requests import build_request
 from waypost._runs.handover import trigger
@@ -24,6 +25,7 @@ from waypost._runs.holds import judge
 from waypost._runs.lifecycle import close_session, configure
 from waypost._runs.options import UNSET, Assumption, Content, Only, one_ruling
 from waypost._runs.session import stopping
+from waypost._runs.session.seen import check_seen
 from waypost._runs.session.session import Session
 from waypost._runs.session.standing import open_calls
 from waypost._runs.session.state import replace_in_place
@@ -55,12 +57,13 @@ class Owned(Position):
 
     @state.setter
     def state(self, value: dict[Any, Any]) -> None:
-        replace_in_place(self._session.draft.state, value)
+        with self._session.staging():
+            replace_in_place(self._session.draft.state, value)
 
     @property
     def open_calls(self) -> list[OpenCall]:
         """The calls that have no outcome yet, those that wait for a person included."""
-        return open_calls(self._fold, live=bool(self._session.running))
+        return open_calls(self._fold, live=bool(self._session.running), ledger=self._session.ledger)
 
     @property
     def working(self) -> WorkingState:
@@ -69,8 +72,7 @@ class Owned(Position):
 
     def append(self, *messages: Any) -> None:
         """Stage `messages`, as dicts or as an SDK's responses, for the next checkpoint."""
-        with self._session.lock:
-            append(self._session, messages)
+        append(self._session, messages)
 
     def request(self, tools: Iterable[Offered] = ()) -> dict[str, Any]:
         """The provider's keyword arguments for the context, with the system prompt and the schemas of `tools`.
@@ -78,7 +80,7 @@ class Owned(Position):
         What the provider would refuse is mended or left out, so send this rather than `messages`.
         A dict among `tools` is one of the provider's own, such as its web search, and is passed on as it is.
         """
-        with self._session.lock:
+        with self._session.staging():
             return build_request(self._session, tools)
 
     def pause(self, reason: str = "it was asked to") -> None:
@@ -97,8 +99,6 @@ class Run(Owned):
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
-        if isinstance(error, SystemExit) and not error.code:
-            error = None
         try:
             self._session.uninterrupted(close_session, self._session, error)
         finally:
@@ -152,27 +152,37 @@ class Run(Owned):
         return self._session.uninterrupted(self._session.commit, "checkpoint", label=label)
 
     def resolve(
-        self, call: str, *, done: Any = UNSET, retry: bool = False, failed: str | None = None, by: str | None = None
+        self,
+        call: str,
+        *,
+        done: Any = UNSET,
+        retry: bool = False,
+        failed: str | None = None,
+        by: str | None = None,
+        seen: int | None = None,
     ) -> int:
         """As `Store.resolve`, for a run that you hold."""
-        return self._session.uninterrupted(judge, self._session, call, *one_ruling(done, retry, failed), by)
+        return self._session.uninterrupted(judge, self._session, call, *one_ruling(done, retry, failed), by, seen)
 
-    def approve(self, call: str, *, by: str | None = None) -> int:
+    def approve(self, call: str, *, by: str | None = None, seen: int | None = None) -> int:
         """As `Store.approve`, for a run that you hold."""
-        return self._session.uninterrupted(judge, self._session, call, "approve", None, by)
+        return self._session.uninterrupted(judge, self._session, call, "approve", None, by, seen)
 
-    def deny(self, call: str, *, reason: str = "", by: str | None = None) -> int:
+    def deny(self, call: str, *, reason: str = "", by: str | None = None, seen: int | None = None) -> int:
         """As `Store.deny`, for a run that you hold."""
-        return self._session.uninterrupted(judge, self._session, call, "deny", reason, by)
+        return self._session.uninterrupted(judge, self._session, call, "deny", reason, by, seen)
 
-    def rewind(self, to: int | str, *, force: bool = False, only: Only = None) -> int:
+    def rewind(self, to: int | str, *, force: bool = False, only: Only = None, seen: int | None = None) -> int:
         """As `Store.rewind`, for a run that you hold."""
-        return self._session.uninterrupted(self._rewind, to, force, only)
+        return self._session.uninterrupted(self._rewind, to, force, only, seen)
 
-    def _rewind(self, to: int | str, force: bool, only: Only) -> int:
+    def _rewind(self, to: int | str, force: bool, only: Only, seen: int | None) -> int:
         """The options of this opening hold on the new branch too."""
+        check_seen(self._session, seen)
         deadline = self._fold.setup.deadline
-        seq = rewind(self._session, to, force=force, only=only)
+        with self._session.guests.kept_out():
+            seq = rewind(self._session, to, force=force, only=only)
+        look_for_outcomes(self._session)
         configure(self._session)
         self._session.draft.change_setup(deadline=deadline)
         return seq

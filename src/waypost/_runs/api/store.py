@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
-from waypost._base.errors import RunBusy, UsageError
+from waypost._base.errors import RunBusy, RunNotFound, UsageError
 from waypost._base.lazy import lazy_module
 from waypost._base.retry import POLL_SECONDS
 from waypost._base.secrets import SecretSource, registered
@@ -103,11 +104,16 @@ class Store(Upkeep):
     def read(self, id: str, at: int | str | None = None) -> views.RunView:
         """The run `id` as of a checkpoint. `at` is a SEQ, a label or `"turn:N"`; by default it is the latest."""
         run = self._storage.catalog.find(check_id(id))
-        status = None
-        if at is None and (listed := self._storage.catalog.list_runs(id)):
-            status = listed[0].status
+        listed = self._storage.catalog.list_runs(id)
+        if at is None and listed:
             at = listed[0].seq
-        return views.RunView(self._storage, run, self._journal.locate(run, at), status)
+        point = self._journal.locate(run, at)
+        if point.run != run.number:  # a fork's label or turn may be a checkpoint of its parent
+            with contextlib.suppress(RunNotFound):
+                run = self._storage.catalog.find(self._storage.catalog.name(point.run))
+            listed = self._storage.catalog.list_runs(run.id) if run.number == point.run else []
+        status = listed[0].status if listed and listed[0].seq == point.seq else None
+        return views.RunView(self._storage, run, point, status)
 
     def runs(self, *, status: str | None = None) -> list[logs.RunInfo]:
         """The runs, the most recently changed first. With `status`, only those that have it."""
@@ -141,6 +147,7 @@ class Store(Upkeep):
         retry: bool = False,
         failed: str | None = None,
         by: str | None = None,
+        seen: int | None = None,
         wait: float = 0,
     ) -> int:
         """Settle a call of the run `id` that is in doubt or a repeat. Returns the SEQ of the checkpoint that does.
@@ -151,22 +158,27 @@ class Store(Upkeep):
             retry: Run it.
             failed: It did not happen, for this reason, and is not to be run.
             by: Who says so; by default, this user.
+            seen: The SEQ that they were shown. If the run has a later one, this raises `RunMoved`.
             wait: Seconds to wait for the run's owner to leave, before `RunBusy`.
         """
-        return self._judge(id, call, *one_ruling(done, retry, failed), by, wait)
+        return self._judge(id, call, *one_ruling(done, retry, failed), by, seen, wait)
 
-    def approve(self, id: str, call: str, *, by: str | None = None, wait: float = 0) -> int:
+    def approve(self, id: str, call: str, *, by: str | None = None, seen: int | None = None, wait: float = 0) -> int:
         """Let a `call` that needs approval run when the run `id` is next advanced. The rest is as for `resolve`."""
-        return self._judge(id, call, "approve", None, by, wait)
+        return self._judge(id, call, "approve", None, by, seen, wait)
 
-    def deny(self, id: str, call: str, *, reason: str = "", by: str | None = None, wait: float = 0) -> int:
+    def deny(
+        self, id: str, call: str, *, reason: str = "", by: str | None = None, seen: int | None = None, wait: float = 0
+    ) -> int:
         """Refuse a `call` that needs approval. The model gets the `reason`. The rest is as for `resolve`."""
-        return self._judge(id, call, "deny", reason, by, wait)
+        return self._judge(id, call, "deny", reason, by, seen, wait)
 
-    def _judge(self, id: str, call: str, ruling: Ruling, value: Any, by: str | None, wait: float) -> int:
+    def _judge(
+        self, id: str, call: str, ruling: Ruling, value: Any, by: str | None, seen: int | None, wait: float
+    ) -> int:
         from waypost._runs.holds import judge
 
-        with lifecycle.borrowed(self, id, "journal", wait=wait) as session:
+        with lifecycle.borrowed(self, id, "journal", seen=seen, wait=wait) as session:
             return judge(session, call, ruling, value, by)
 
     def handover(self, id: str, *, archive: Path | None = None) -> int | None:

@@ -48,7 +48,7 @@ class Upkeep:
             raise UsageError(f"There is already a run {id}. Choose another id (--id).")
         return id
 
-    def rewind(self, id: str, to: int | str, *, force: bool = False, only: Only = None) -> int:
+    def rewind(self, id: str, to: int | str, *, force: bool = False, only: Only = None, seen: int | None = None) -> int:
         """Take the context, state and files of the run `id` back. Outside effects stay in the ledger.
 
         This appends a checkpoint, whose SEQ it returns, so a rewind can be rewound.
@@ -57,12 +57,13 @@ class Upkeep:
             to: A SEQ, a label or `"turn:N"`.
             force: Checkpoint the workspace's unsaved changes first. Without it, they raise `UnsavedChanges`.
             only: `"files"` or `"conversation"`, to leave the other as it is.
+            seen: The run's latest SEQ when you looked. If it has a later one, this raises `RunMoved`.
         """
         from waypost._runs.branches.rewind import rewind
         from waypost._runs.lifecycle import borrowed
 
         self._storage.catalog.restorable(locate(self, id, to)[1])
-        with borrowed(self, id, "files", differences="keep") as session:
+        with borrowed(self, id, "files", seen=seen, differences="keep") as session:
             try:
                 return rewind(session, to, force=force, only=only)
             except UnsavedChanges:

@@ -14,6 +14,7 @@ from waypost._context import state_file
 from waypost._context.facts import Facts, gather
 from waypost._context.recall import RecallHit, documents, search
 from waypost._dialects import user_message
+from waypost._effects.ledger import Ledger
 from waypost._effects.results import parse_ref
 from waypost._journal.fold import Fold
 from waypost._journal.reader import Journal
@@ -84,6 +85,11 @@ class Position:
         return Path(self._fold.folder.path) if self._fold.folder else None
 
     @property
+    def undelivered(self) -> list[str]:
+        """The user's messages that the model will get once no call is open."""
+        return self._fold.undelivered()
+
+    @property
     def answer(self) -> str | None:
         """The text of the model's last reply, or None while there is more to do."""
         return self._fold.answer()
@@ -102,6 +108,10 @@ class RunView(Position):
         self.seq = point.seq
         self.state = self._folded.state
         self.status = status or self._folded.progress.status
+        self._ledger = None
+        if any(pending.stage == "unsure" for pending in self._folded.progress.pending):  # as after a rewind or a fork
+            self._ledger = Ledger(self._journal, RunRow(point.run, run.id, run.family), point.seq)
+            self._ledger.refresh(force=True)
         self._parse_output: Callable[[str], Any] = lambda answer: json.loads(without_fence(answer))
 
     def __repr__(self) -> str:
@@ -114,7 +124,7 @@ class RunView(Position):
     @property
     def open_calls(self) -> list[OpenCall]:
         """The calls that have no outcome yet, those that wait for a person included."""
-        return open_calls(self._fold, live=self.status in ("running", "active"))
+        return open_calls(self._fold, live=self.status in ("running", "active"), ledger=self._ledger)
 
     @property
     def cost(self) -> float | None:

@@ -21,6 +21,8 @@ def drive(session: Session, steps: Steps[T]) -> T:
             with session.lock:
                 invocations = steps.send(outcomes)
             outcomes = _invoke(session, invocations)
+            if session.is_inherited:  # the function has forked, and has returned in the child too
+                session.check_open()
     except StopIteration as end:
         result: T = end.value
         return result

@@ -10,6 +10,8 @@ import os
 from collections.abc import Callable, Generator
 from typing import Any, TypeVar
 
+from blake3 import blake3
+
 from waypost._base.text import name_some
 from waypost._base.values import LEAVES
 from waypost._dialects import ToolCall
@@ -38,7 +40,7 @@ class CallJob:
         self.business = ""  # the mark of its business key, if it has one
         self.arguments: dict[str, Any] = {}
         pending = session.draft.pending(call.id)
-        self.key = pending.key if pending and pending.key else os.urandom(16).hex()
+        self.key = pending.key if pending and pending.key else _new_key(session, call, tool)
         if tool and not problem:
             try:
                 self.arguments = signature_of(tool).bind(call.args) if call.dialect else call.args
@@ -79,6 +81,13 @@ class CallJob:
         (outcome,) = yield [Invocation(hook, arguments, limit, self.tool.timeout, is_async(hook))]
         raise_halt(outcome)
         return outcome
+
+
+def _new_key(session: Session, call: ToolCall, tool: AnyTool | None) -> str:
+    """A read has no intent to keep its key in, so that follows from what the journal has already."""
+    if tool and tool.effect == "read" and call.id:
+        return blake3(f"{session.run.id} {session.fold.trace} {call.id}".encode(errors="replace")).hexdigest(16)
+    return os.urandom(16).hex()
 
 
 def _unshared(value: Any) -> Any:

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
+from waypost._base.codec import Decoder
 from waypost._base.errors import UsageError, WaypostError
 from waypost._dialects import ToolCall
 from waypost._dialects.media import Media, Part, why_unsendable
+from waypost._effects.ledger import Known
 from waypost._effects.results import LEAST_SHOWN, as_data, show
 from waypost._effects.tools import OUTSIDE
+from waypost._journal.frames import RecordTooLarge
 from waypost._journal.kinds import CallStatus
 from waypost._journal.records import Effect, Pending
+from waypost._runs.calls.overlap import spare_files_of
 from waypost._runs.handover.window import result_limit
 from waypost._runs.session import content
 from waypost._runs.session.driver import Driver, LoopPolicy
@@ -18,6 +22,7 @@ from waypost._runs.session.events import tell
 from waypost._runs.session.session import Session
 
 Settled = tuple[CallStatus, Any]
+_decode = Decoder(object)
 
 
 def conclude(
@@ -33,14 +38,28 @@ def conclude(
     except WaypostError as error:
         failure = error
     value = stage_outcome(session, call, pending, status, value)
+    if pending and session.fold.progress.pending:
+        spare_files_of(session, pending)
     try:
-        session.commit("outcome", files=False, reason=reason)
+        _commit_outcome(session, reason, state=True)
     except UsageError:
-        session.commit("outcome", files=False, state=False, reason=reason)
+        _commit_outcome(session, reason, state=False)
         raise
     if failure:
         raise failure
     return status, value
+
+
+def _commit_outcome(session: Session, reason: str, *, state: bool) -> None:
+    try:
+        session.commit("outcome", files=False, state=state, reason=reason)
+    except RecordTooLarge:
+        session.draft.set_large_results_aside(lambda value: _shown(session, value))
+        session.commit("outcome", files=False, state=state, reason=reason)
+
+
+def whole_result(session: Session, recorded: Known) -> Any:
+    return recorded.result if recorded.whole is None else _decode(session.batch.read(recorded.whole))
 
 
 def stage_outcome(session: Session, call: ToolCall, pending: Pending | None, status: CallStatus, value: Any) -> Any:

@@ -20,7 +20,8 @@ from waypost._journal import markers
 from waypost._journal.kinds import EffectClass
 from waypost._journal.records import Effect, Pending
 from waypost._runs.calls.job import CallJob, Steps
-from waypost._runs.calls.outcomes import Settled, conclude
+from waypost._runs.calls.other_branches import outcome_elsewhere
+from waypost._runs.calls.outcomes import Settled, conclude, whole_result
 from waypost._runs.calls.waiting import hold_run
 from waypost._runs.folder.interruptions import interrupt_now
 from waypost._runs.harness import harness
@@ -98,7 +99,7 @@ def _gather(session: Session, job: CallJob) -> None:
     if is_outside:
         session.ledger.refresh(force=pending is not None)
         if session.ledger.elsewhere:
-            recorded = session.ledger.of_call(job.call.id)
+            recorded = outcome_elsewhere(session, job.call.id)
             job.facts.unaccounted = _unaccounted(session, job)
     if job.business and not (recorded and recorded.status == "done"):
         anywhere = is_outside and session.fold.setup.hold_repeats
@@ -107,6 +108,9 @@ def _gather(session: Session, job: CallJob) -> None:
         is_elsewhere = recorded.key in session.ledger.elsewhere
         pending = inherit(pending or _new_pending(session, job), recorded, elsewhere=is_elsewhere)
         job.key = pending.key or job.key
+    # Never taken back: an owner that dies after `reconcile` has looked may have acted in between.
+    if pending and pending.left_with and not session.storage.leases.presence.is_dead(pending.left_with):
+        job.facts.may_be_running = True
     job.facts.pending = pending
     job.facts.recorded = recorded
 
@@ -177,6 +181,7 @@ def _running(session: Session, job: CallJob, tool: AnyTool) -> Pending:
         cleared=earlier is not None and earlier.cleared,
         args=_own_args(session, job.call),
         business=job.business,
+        version=tool.version,
     )
 
 
@@ -185,7 +190,7 @@ def _intent_line(job: CallJob, tool: AnyTool, pending: Pending) -> Effect:
     if job.facts.pending and job.facts.pending.began:
         return Effect(job.key, "again", call.id, tool.name)
     args = call.args if call.dialect else pending.args
-    return Effect(job.key, "begun", call.id, tool.name, args=args, unheld=is_unheld(tool))
+    return Effect(job.key, "begun", call.id, tool.name, args=args, unheld=is_unheld(tool), version=tool.version)
 
 
 def _attempt(session: Session, job: CallJob, number: int) -> Steps[Settled | None]:
@@ -268,9 +273,9 @@ def _adopt(session: Session, call: ToolCall, recorded: Known) -> Settled:
         session.draft.account_for(recorded.key)
         if recorded.wrote:
             session.draft.notify(
-                f"{call.tool} ran on another branch. Its result stands, but its file changes are not here."
+                f"{call.tool} ran on another branch. Its result stands, but its file changes may not be here."
             )
-    result = recorded.result
+    result = whole_result(session, recorded)
     if recorded.status != "done":
         result = markers.without_failure_prefix(str(result))
     return conclude(session, call, None, recorded.status, result, reason="took the recorded outcome")

@@ -21,7 +21,7 @@ def hold_run(session: Session, reason: str, *, is_new: bool = False, files: bool
 
 
 def waiting(session: Session) -> RunWaiting:
-    holds = [call for call in open_calls(session.fold, live=True) if call.status != "pending"]
+    holds = [call for call in open_calls(session.fold, live=True, ledger=session.ledger) if call.status != "pending"]
     return RunWaiting(session.run.id, holds)
 
 

@@ -8,6 +8,7 @@ from waypost._base.errors import UsageError
 from waypost._base.values import freeze
 from waypost._dialects import Json, Reply, answered, dialect_of, is_from_model, plain, read_response
 from waypost._dialects.intake import check_message, check_same_dialect
+from waypost._dialects.reading import media_in
 from waypost._journal import markers
 from waypost._journal.notes import Question, removal
 from waypost._journal.records import TOOL, USER
@@ -21,9 +22,21 @@ from waypost._runs.session.session import Session
 
 def append(session: Session, given: tuple[Any, ...]) -> None:
     """Stage all of the messages, or none."""
-    session.check_open()
+    messages = _checked(session, given)
+    may_be_guest = session.guests.are_welcome and not any(map(_has_media, messages))  # media goes into the batch
+    with session.staging() if may_be_guest else session.lock:
+        _stage(session, messages)
+
+
+def _has_media(message: Json | Reply) -> bool:
+    return not isinstance(message, Reply) and any(media_in(message))
+
+
+def _stage(session: Session, messages: list[Json | Reply]) -> None:
+    if session.closed:
+        session.check_open()
     draft = session.draft
-    for message in _checked(session, given):
+    for message in messages:
         if isinstance(message, Reply):
             replies.take_response(session, message)
         elif is_from_model(message):

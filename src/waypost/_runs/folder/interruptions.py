@@ -40,6 +40,8 @@ def interrupt(
     """
     if not calls:
         return
+    if not disturbed and any(call.entangled for call in calls):
+        disturbed = "a call that has finished changed some of the same files"
     before = next((call.before for call in calls if call.effect != "external"), None)
     if before and found and not disturbed:
         before = sparing_git(session, found, before)

@@ -38,6 +38,11 @@ def hand_over(session: Session, reason: str, *, is_wanted: bool = False, refusal
         is_wanted: A person brought it about. Any other handover that follows no progress is a step towards giving up.
         refusal: The provider's words, if it has refused something in the old context.
     """
+    with session.guests.kept_out():
+        _hand_over(session, reason, is_wanted, refusal)
+
+
+def _hand_over(session: Session, reason: str, is_wanted: bool, refusal: str) -> None:
     if not session.draft.is_empty() or session.workspace:
         session.commit("step")  # the old context is archived by being in the journal
     fold = session.fold

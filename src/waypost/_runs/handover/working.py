@@ -58,7 +58,7 @@ class WorkingNotes:
     def _note(self, typed: Typed) -> bool:
         """Stage a note. False if it says nothing new, so that a restarted program may repeat itself."""
         session = self._session
-        with session.lock:
+        with session.staging():
             session.check_open()
             if self._facts.has(session.draft.redacted(typed)):
                 return False
@@ -68,7 +68,7 @@ class WorkingNotes:
     def _remove(self, typed: Typed) -> bool:
         """False if it was not there."""
         session = self._session
-        with session.lock:
+        with session.staging():
             if not self._facts.find(type(typed), session.secrets.hide(typed.text)):
                 return False
             session.check_open()

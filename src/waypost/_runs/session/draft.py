@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from waypost._base.codec import encode
 from waypost._base.secrets import Secrets
 from waypost._base.text import sendable
 from waypost._base.values import Edit, differences, freeze, patch, same
@@ -21,7 +22,7 @@ from waypost._journal.extensions import Extension
 from waypost._journal.fold import Fold, branched
 from waypost._journal.kinds import Ending, Hold, Kind, ResumeAt, Setback, Status
 from waypost._journal.media import set_media_aside
-from waypost._journal.notes import SetAside, Typed
+from waypost._journal.notes import CallOutcome, NativeResult, SetAside, Typed, shorten_result
 from waypost._journal.records import (
     MODEL,
     RESULT,
@@ -48,6 +49,7 @@ from waypost._storage.database import FIRST_FORMAT, MEDIA_FORMAT
 
 T = TypeVar("T")
 _WORK = frozenset({"create", "intent", "outcome", "step", "checkpoint", "hold"})
+_LARGE_RESULT_BYTES = 1 << 20
 _ENDINGS: dict[str, Ending] = {"cut": "cut", "paused": "pause"}
 
 
@@ -64,6 +66,14 @@ class Savepoint(Struct, frozen=True, gc=False):
     pending: tuple[Pending, ...]
     effects: int
     marks: int
+
+
+class Extent(Struct, frozen=True, gc=False):
+    """How much was staged, of the things that a guest may add."""
+
+    messages: int
+    notes: int
+    setup: Setup | None
 
 
 class Draft:
@@ -397,6 +407,18 @@ class Draft:
         if business:
             self.marks.append(business)
 
+    def set_large_results_aside(self, shown: Callable[[Any], str]) -> None:
+        """Move the results that make the record too large into blobs. `shown` keeps one as the model would see it."""
+        for line in self._record.effects:
+            data = encode(line.result)
+            if len(data) > _LARGE_RESULT_BYTES:
+                line.whole = self.keep(data)
+                line.result = f"[a result of {len(data) >> 20} MB]"
+                self.require_format(MEDIA_FORMAT)  # an older release would take the description for the result
+        for note in self._record.notes:
+            if note.kind in (CallOutcome.KIND, NativeResult.KIND) and len(encode(note)) > _LARGE_RESULT_BYTES:
+                shorten_result(note, shown)
+
     def next_message_index(self) -> int:
         """For a ledger line whose result is about to be added."""
         return len(self._record.messages)
@@ -532,7 +554,11 @@ class Draft:
             return "active", "model"
         return "done", "end"
 
-    def committed(self, owner: Owner) -> None:
+    def extent(self) -> Extent:
+        return Extent(len(self._record.messages), len(self._record.notes), self._record.setup)
+
+    def committed(self, owner: Owner, written: Extent | None = None) -> None:
+        """Whatever lies beyond `written` came too late, and stays staged."""
         record = self._record
         if record.edits:
             patch(self.fold.state, record.edits)
@@ -543,3 +569,17 @@ class Draft:
         self.marks = []
         self.kept_media = []
         self.format = FIRST_FORMAT
+        if written:
+            self._stage_the_rest(record, written)
+
+    def _stage_the_rest(self, record: Record, written: Extent) -> None:
+        staged = self._record
+        staged.messages = record.messages[written.messages :]
+        staged.origins = record.origins[written.messages :]
+        staged.notes = record.notes[written.notes :]
+        if record.setup is not written.setup:
+            staged.setup = record.setup
+        record.messages = record.messages[: written.messages]
+        record.origins = record.origins[: written.messages]
+        record.notes = record.notes[: written.notes]
+        record.setup = written.setup

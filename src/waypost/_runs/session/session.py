@@ -5,7 +5,9 @@ from __future__ import annotations
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from itertools import chain, islice
 from typing import Any, NoReturn, TypeVar
 
@@ -28,8 +30,9 @@ from waypost._journal.reader import Journal
 from waypost._journal.records import Owner, Record
 from waypost._runs.options import RunOptions
 from waypost._runs.session.beside_files import TimesRecorder, WorktreeRecorder
-from waypost._runs.session.draft import Draft
+from waypost._runs.session.draft import Draft, Extent
 from waypost._runs.session.events import tell, watchers
+from waypost._runs.session.guests import Guests
 from waypost._runs.session.memos import Memos
 from waypost._runs.session.spending import Spending
 from waypost._runs.session.stopping import Stop
@@ -73,17 +76,20 @@ class Session:
         self.journal = Journal(storage.catalog)
         self.batch = Batch(storage.blobs)
         self.lock = threading.RLock()
+        self.guests = Guests()
         self.memos = Memos()
         self.workspace: Workspace | None = None
         self.toolkit: Toolkit | None = None
         self.running: set[str] = set()  # the calls that this process is in the middle of
         self.stop = Stop(self.running)
         self.closed = False
+        self.is_inherited = False  # this is a forked child, and the owner is its parent
         self.seq = storage.catalog.head(run.number)
         self._writer = FrameWriter()
         fold = self.journal.fold(self.head) if self.seq else Fold()
         self.owner = _next_owner(fold.owner, options.get("owner") or user_name(), secrets)
         self._stand_at(fold, {}, secrets)
+        _sessions.add(self)
 
     def _stand_at(self, fold: Fold, state: dict[Any, Any], secrets: Secrets) -> None:
         self.fold = fold
@@ -130,7 +136,23 @@ class Session:
         """The lineage's records, or only the present context's, and then what is staged."""
         return chain(self.journal.history(self.head, whole=whole), [self.draft.as_record()])
 
+    def part_from_parent(self) -> None:
+        """A forked child has its parent's fencing token, and must never commit with it."""
+        self.is_inherited = True
+        self.closed = True
+        self.lock = threading.RLock()  # another of the parent's threads may have held it
+        self.guests = Guests()
+
+    def staging(self) -> AbstractContextManager[object]:
+        """In place of `lock`, for work that only stages messages, notes or setup, and may be on an event loop."""
+        return self.guests.visit(self.lock) if self.guests.are_welcome else self.lock
+
     def check_open(self) -> None:
+        if self.is_inherited:
+            raise UsageError(
+                f"Run {self.run.id} was opened before this process was forked, and stays with the parent. "
+                "Open it after the fork."
+            )
         if self.closed:
             raise UsageError(f"Run {self.run.id} is closed. Open it again with store.run().")
 
@@ -145,7 +167,9 @@ class Session:
 
     def snapshot(self) -> bytes | None:
         """Stage the workspace as it is now."""
-        if self.workspace:
+        if self.workspace and self.guests.are_welcome:
+            self.draft.set_tree(self.guests.admit_during(self.workspace.snapshot))
+        elif self.workspace:
             self.draft.set_tree(self.workspace.snapshot())
         return self.fold.progress.tree
 
@@ -181,15 +205,15 @@ class Session:
         if faults.armed:
             faults.reach(f"{kind}.before")
         try:
-            self._append(record, extras, kin)
+            written = self._append(record, extras, kin)
         except Swept:
             self._store_blobs_afresh()
-            self._append(record, extras, kin)
+            written = self._append(draft.seal(record.seq, kind, status, reason, label, edits), extras, kin)
         if faults.armed:
             faults.reach(f"{kind}.after")
         if extras:
             self.batch.clear()
-        draft.committed(self.owner)
+        draft.committed(self.owner, written)
         self.seq = record.seq
         self.saved = Saved(record.time, self.fold.progress.turn, self.fold.progress.tree)
         if parent:
@@ -244,7 +268,8 @@ class Session:
             title = sendable((self.fold.setup.goal or "")[:200]).replace("\0", " ")
         return Extras(self.batch, marks, is_anchor, parent, title, self.draft.format)
 
-    def _append(self, record: Record, extras: Extras | None, kin: int | None) -> None:
+    def _append(self, record: Record, extras: Extras | None, kin: int | None) -> Extent | None:
+        """If guests could stage more meanwhile, this returns how much of the record was written."""
         frame, crc, body = self._writer.pack(record, extras is not None and extras.anchor)
         progress = self.fold.progress
         row = (
@@ -256,7 +281,12 @@ class Session:
             body,
             progress.known_cost if progress.cost else None,
         )
-        self.storage.catalog.append(self.run, self.lease.token, record.seq, row, extras, kin)
+        if not self.guests.are_welcome:
+            self.storage.catalog.append(self.run, self.lease.token, record.seq, row, extras, kin)
+            return None
+        written = self.draft.extent()
+        self.guests.admit_during(self.storage.catalog.append, self.run, self.lease.token, record.seq, row, extras, kin)
+        return written
 
     def _store_blobs_afresh(self) -> None:
         """`gc` took a blob that the checkpoint counted on. Store every file again, relying on nothing."""
@@ -285,3 +315,14 @@ def _next_owner(last: Owner | None, name: str, secrets: Secrets) -> Owner:
     last = last or Owner("", 0, {})
     clock = last.clock | {name: last.clock.get(name, 0) + 1}
     return Owner(name, os.getpid(), clock, tuple(sorted({*last.secrets, *secrets.names})))
+
+
+_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+
+
+def _part_from_parent() -> None:
+    for session in _sessions:
+        session.part_from_parent()
+
+
+os.register_at_fork(after_in_child=_part_from_parent)

@@ -6,13 +6,22 @@ from collections.abc import Iterable
 
 from waypost._base.errors import OpenCall
 from waypost._context import state_file
+from waypost._effects.ledger import Ledger
 from waypost._journal.fold import Fold
 from waypost._journal.records import Pending, Progress, Setup
 
 
-def open_calls(fold: Fold, *, live: bool) -> list[OpenCall]:
-    """The reply's unanswered calls, then whatever else is pending. `live`: an owner may be running them."""
+def open_calls(fold: Fold, *, live: bool, ledger: Ledger | None = None) -> list[OpenCall]:
+    """The reply's unanswered calls, then whatever else is pending.
+
+    Args:
+        live: An owner may be running them.
+        ledger: A call that it knows to have finished waits for nobody: it will take the recorded result.
+    """
     pendings = {pending.id: pending for pending in fold.progress.pending}
+    for id, each in pendings.items():
+        if ledger and ledger.has_finished(each.key):
+            pendings[id] = Pending(id, each.tool, args=each.args)
     calls = []
     for call in fold.open_calls():
         pending = pendings.pop(call.id, None)
