@@ -259,6 +259,8 @@ class PostgreSQL:
         why = _first_line(error)
         if isinstance(error, errors.ReadOnlySqlTransaction):  # after a failover, the name may lead to a new primary
             cursor.connection.close()
+        if not cursor.connection.closed and cursor.connection.pgconn.pipeline_status:
+            cursor.connection.close()  # the server ended it in the middle of a batch, and libpq has not yet noticed
         if cursor.connection.closed or isinstance(error, _UNDONE):
             return _Again(why)
         if isinstance(error, errors.LockNotAvailable):
