@@ -63,6 +63,14 @@ def test_agents_md_is_added_to_the_system_prompt(store, workspace, system):
     assert second == first.replace("tabs", "spaces")
 
 
+def test_a_script_sees_agents_md_but_not_the_default_prompt(store, workspace):
+    agent = Agent(ScriptedModel(lambda prompt: prompt.messages[0]["content"]), store=store, shell="off")
+    assert agent.run("plain", goal="Go.", workspace=workspace).answer == "Go."
+    (workspace / "AGENTS.md").write_text("Use tabs.")
+    answer = agent.run("told", goal="Go.", workspace=workspace).answer
+    assert answer.startswith("The project's instructions") and answer.endswith("Use tabs.")
+
+
 def test_agents_md_cannot_lead_out_of_the_workspace(store, workspace, tmp_path):
     (tmp_path / "private").write_text("My diary.")
     (workspace / "AGENTS.md").symlink_to(tmp_path / "private")

@@ -15,6 +15,7 @@ from waypost._evals.plan import read_plan
 from waypost._fleet.evaluations import AttemptDriver
 from waypost._fleet.run_driver import StopRequest
 from waypost._journal.records import Folder
+from waypost._runs.lifecycle import borrowed
 
 # It notes on the host each reply that it pays for. Its second command waits for the file `go`.
 AGENT = """
@@ -142,8 +143,8 @@ def test_a_stored_evaluation_cannot_name_a_path_or_a_module_of_the_worker(store,
         run.state = plan.as_state() | ({"agent": {"model": "planted:x"}} if named == "module" else {})
     if named == "folder":
         store.fork(f"{id}.one.1", "task-ready", new_id=f"{id}.one.2")
-        with store._borrow(f"{id}.one.2", "journal") as session:
-            session.fold.folder = session.staged.folder = Folder(str(outside), "", 0)
+        with borrowed(store, f"{id}.one.2", "journal") as session:
+            session.draft.set_folder(Folder(str(outside), "", 0))
             session.commit("resume", files=False)
     assert AttemptDriver(store, (), lambda recipe: None).play(id, "one", 2, 0, StopRequest()) == "failed"
     assert not outside.exists()

@@ -76,7 +76,7 @@ def test_waiting_runs_hold_no_worker_and_wake_from_the_store_alone(store, fleet,
         raise ConnectionError("reset")
 
     def script(prompt):
-        goal = next(message["content"] for message in prompt.messages if message["role"] == "user")
+        goal = prompt.messages[0]["content"]
         if prompt.turn or goal == "free":
             return f"after {prompt.text.splitlines()[-1]}"
         return Reply(calls=[(goal, {"question": "Which?"} if goal == "ask_user" else {})])

@@ -15,6 +15,7 @@ from langgraph.types import Command, interrupt
 
 import waypost
 from support.tools import wait_until
+from waypost._runs.api.store import poll
 from waypost.integrations.langgraph import WaypostSaver
 
 
@@ -185,7 +186,7 @@ def test_rewind_and_fork_take_the_graph_state_and_the_files(store, workspace):
         graph.invoke({"messages": ["one"]}, thread())
         first = store.read("t").seq
         graph.invoke({"messages": ["two"]}, thread())
-        wait_until(lambda: not store._poll("t", 0)[1], "the idle thread to be let go")
+        wait_until(lambda: not poll(store, "t", 0)[1], "the idle thread to be let go")
         store.fork("t", new_id="copy")
         store.rewind("t", first)
         assert (workspace / "last.txt").read_text() == "one"

@@ -12,7 +12,7 @@ from waypost._base.text import read_typed
 PROJECT_FILE = "AGENTS.md"
 _MOST_PROJECT_CHARACTERS = 32_000
 
-_DEFAULT = (
+DEFAULT_PROMPT = (
     "You are an agent at work in a folder, for a user who may be away. Paths are relative to that folder. "
     "Read before you change, change only what the task needs, and check your work with the project's own tests. "
     "Keep going until the task is done: a reply with no tool call is your final answer. "
@@ -25,7 +25,7 @@ def instructions_for(*, has_system: bool, workspace: Path | None, output_schema:
     """The text, and anything that the person should know about it."""
     sections = []
     if workspace and not has_system:
-        sections.append(_DEFAULT)
+        sections.append(DEFAULT_PROMPT)
     project, notice = _project_instructions(workspace) if workspace else ("", "")
     if project:
         sections.append(f"The project's instructions for agents, from its {PROJECT_FILE}:\n\n{project}")

@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from waypost._agent.instructions import DEFAULT_PROMPT
 from waypost._dialects import is_from_model, results_in, text_of
 
 
@@ -20,7 +21,7 @@ class Reply(Struct, frozen=True):
 
 
 class Prompt(Struct, frozen=True):
-    """What the model was sent."""
+    """What the model was sent, less waypost's default system prompt."""
 
     messages: list[Any]
     tools: list[str]
@@ -45,6 +46,14 @@ class Prompt(Struct, frozen=True):
         return "\n".join(filter(None, texts))
 
 
+def _without_default_prompt(messages: list[Any]) -> list[Any]:
+    """Scripts go by a message's place and words, so they are not shown wording that a release may change."""
+    if not messages or messages[0].get("role") != "system" or not text_of(messages[0]).startswith(DEFAULT_PROMPT):
+        return messages
+    rest = text_of(messages[0]).removeprefix(DEFAULT_PROMPT).lstrip()
+    return [messages[0] | {"content": rest}, *messages[1:]] if rest else messages[1:]
+
+
 class ScriptedModel:
     """For `Agent(ScriptedModel(script))`. The script is a function of the prompt, or a list of replies by turn.
 
@@ -66,7 +75,8 @@ class ScriptedModel:
 
     def reply(self, request: dict[str, Any], on_text: Callable[[str], None]) -> dict[str, Any]:
         """Answer a Chat Completions `request` with a response in that form. `on_text` gets the reply's words."""
-        prompt = Prompt(request["messages"], [tool["function"]["name"] for tool in request.get("tools", [])])
+        tools = [tool["function"]["name"] for tool in request.get("tools", [])]
+        prompt = Prompt(_without_default_prompt(request["messages"]), tools)
         reply = self._scripted(prompt)
         if isinstance(reply, str):
             reply = Reply(reply)
