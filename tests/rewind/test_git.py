@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 import waypost
-from support.history import git, repository, save
+from support.history import call, git, repository, save
 from support.tools import folder_content, wait_until
 from waypost.testing import Reply, ScriptedModel
 
@@ -205,6 +205,20 @@ class TestLinkedWorktree:
             store.rewind("r", seq)
         store.rewind("r", seq, force=True)
         assert head(other) == first and "my idea" in caplog.text
+
+    def test_a_calls_commit_is_the_runs_own_though_no_file_changed(self, store, other):
+        @waypost.tool(effect="workspace")
+        def mark() -> str:
+            """Commit."""
+            return git(other, "commit", "-qm", "mark", "--allow-empty")
+
+        with store.run("r", workspace=other) as run:
+            call(run, mark)
+            outcome = run.seq
+            call(run, mark)
+        assert store.preview_rewind("r", 1).others == []
+        store.rewind("r", outcome)
+        assert git(other, "log", "--format=%s") == "mark\nfirst"
 
     def test_a_merge_under_way_ends_and_comes_back(self, store, main, other):
         commit(main, "a.txt", "one")

@@ -23,7 +23,7 @@ from waypost._episodes.contract import Contract, EpisodeFacts, facts_in, stage_f
 from waypost._episodes.folder_policy import secret_values
 from waypost._episodes.made_folder import MadeFolder, persisted_in, workspace_in
 from waypost._episodes.services import run_outside, shell, start_services, wind_down
-from waypost._episodes.worktree_mounts import remove_links, worktree_mounts
+from waypost._episodes.worktree_mounts import LIMITS_NOTICE, remove_links, worktree_mounts
 from waypost._journal.kinds import Kind, Status
 from waypost._runs.access import session_of
 from waypost._runs.api.run import Run
@@ -251,6 +251,8 @@ class OwnedEpisode:
             start_services(sandbox, recipe, session.secrets)
             if facts.runtime and not is_new and session.fold.progress.turn:
                 self._tell_of_restart()
+            if not facts.runtime and self._linked_worktree(self.folder):
+                session.draft.notify(LIMITS_NOTICE)
             machine = host_name() if self.keep_running else ""
             self.stage_facts(state="running", runtime=sandbox.id, isolation=sandbox.isolation, machine=machine)
             session.commit(kind, reason=f"runtime {sandbox.id}")

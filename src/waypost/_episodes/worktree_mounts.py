@@ -13,6 +13,11 @@ from waypost._base.text import name_some
 from waypost._runtimes.spec import Mount
 from waypost._workspace.git_worktree import LinkedWorktree
 
+LIMITS_NOTICE = (
+    "This folder is a linked git worktree, and part of its repository is read-only here. You can stage, commit and "
+    "make branches, but not delete a ref or change settings. Git may print an error about packed-refs.lock even when "
+    'it succeeds. After a rebase or cherry-pick has finished, run: rm -f "$(git rev-parse --git-path CHERRY_PICK_HEAD)"'
+)
 _WRITABLE = ("objects", "refs", "logs")
 _SHARED_READ_ONLY = ("objects/info", "objects/pack")
 _OWN_READ_ONLY = ("commondir", "gitdir", "config.worktree", "modules")

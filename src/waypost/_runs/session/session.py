@@ -86,6 +86,7 @@ class Session:
         self.is_inherited = False  # this is a forked child, and the owner is its parent
         self.seq = storage.catalog.head(run.number)
         self._writer = FrameWriter()
+        self._has_snapshot = False  # one has been staged since the last checkpoint
         fold = self.journal.fold(self.head) if self.seq else Fold()
         self.owner = _next_owner(fold.owner, options.get("owner") or user_name(), secrets)
         self._stand_at(fold, {}, secrets)
@@ -171,6 +172,7 @@ class Session:
             self.draft.set_tree(self.guests.admit_during(self.workspace.snapshot))
         elif self.workspace:
             self.draft.set_tree(self.workspace.snapshot())
+        self._has_snapshot = True
         return self.fold.progress.tree
 
     def commit(
@@ -214,6 +216,7 @@ class Session:
         if extras:
             self.batch.clear()
         draft.committed(self.owner, written)
+        self._has_snapshot = False
         self.seq = record.seq
         self.saved = Saved(record.time, self.fold.progress.turn, self.fold.progress.tree)
         if parent:
@@ -228,7 +231,7 @@ class Session:
             self.snapshot()
         if progress.restoring:
             self.draft.add_mark(RESTORING)
-        if self.workspace and (snapshot or progress.tree != self.saved.tree or kind in _ABOUT_FILES):
+        if self.workspace and (self._has_snapshot or progress.tree != self.saved.tree or kind in _ABOUT_FILES):
             self._stage_beside_files(self.workspace, kind)
         if progress.tree and progress.tree != self.saved.tree:
             if self.saved.tree and not progress.restoring and kind not in ("restored", "rewind"):
