@@ -59,6 +59,15 @@ def text_before(error: UnicodeDecodeError) -> str:
     return decode_typed(bytes(error.object[: error.start]).decode(error.encoding).encode())
 
 
+def spell_bytes(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.5:
+            decimals = 0 if unit == "B" or count >= 100 else 1
+            return f"{count:.{decimals}f} {unit}"
+        count /= 1000
+    return f"{count:.1f} TB"
+
+
 def utf16_of(data: bytes) -> str | None:
     """The name of the kind of UTF-16 that `data` is in, if it starts with that BOM."""
     return _utf16_of_start(data[:2])

@@ -31,11 +31,14 @@ def spell(root: str, path: Iterable[Any]) -> str:
     return root + "".join(steps)
 
 
-def freeze(value: Any, root: str, path: Sequence[Any] = ()) -> Any:
-    """A deep copy of `value`, or an error that names the part that would not come back as it is."""
+def freeze(value: Any, root: str, path: Sequence[Any] = (), *, wrapping: int = 0) -> Any:
+    """A deep copy of `value`, or an error that names the part that would not come back as it is.
+
+    `wrapping` is how many of its levels only hold stored values, and so do not count as depth.
+    """
     steps = list(path)
     try:
-        return _copy(value, len(steps))
+        return _copy(value, len(steps) - wrapping)
     except _Refused as refusal:
         where = spell(root, [*steps, *reversed(refusal.inside_out)])
         raise UsageError(f"Cannot store {where}: {refusal.problem}.") from None

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from waypost._base.errors import StoreDamaged, UsageError
-from waypost._base.text import name_some
+from waypost._base.text import name_some, spell_bytes
 from waypost._cli.app import (
     JsonOption,
     RunId,
@@ -29,15 +29,6 @@ from waypost._runs.api.upkeep import locate
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 AnyRun = Annotated[str | None, typer.Argument(metavar="[ID]", help="Default: every run.")]
-
-
-def spell_bytes(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 999.5:
-            decimals = 0 if unit == "B" or count >= 100 else 1
-            return f"{count:.{decimals}f} {unit}"
-        count /= 1000
-    return f"{count:.1f} TB"
 
 
 def _ranges(seqs: list[int]) -> str:

@@ -10,7 +10,7 @@ from waypost._episodes.pristine import Pristine
 from waypost._episodes.recipe import Recipe
 from waypost._journal.records import Folder
 from waypost._runs.folder.attach import attach
-from waypost._runs.folder.places import cache_file, made_folder
+from waypost._runs.folder.places import made_folder, remove_cache
 from waypost._runs.session.session import Session
 from waypost._runtimes.folders import remove
 from waypost._workspace.workspace import Workspace
@@ -77,7 +77,7 @@ class MadeFolder:
         self.set_aside()
         self.close()
         self._pristine = None
-        cache_file(self._session.storage, self._session.run.number).unlink(missing_ok=True)
+        remove_cache(self._session.storage, self._session.run.number)
         remove(self.path)
 
     def close(self) -> None:

@@ -36,7 +36,7 @@ from waypost._runs.access import fold_of, row_of, secrets_of, session_of, setup_
 from waypost._runs.api.run import Run
 from waypost._runs.api.store import Store
 from waypost._runs.api.views import RunView
-from waypost._runs.folder.places import cache_file, made_folder
+from waypost._runs.folder.places import made_folder, remove_cache
 from waypost._runs.lifecycle import borrowed
 from waypost._runs.options import Budget, RunOptions
 from waypost._runtimes.folders import remove
@@ -81,7 +81,9 @@ def own_folder(store: Store, given: Path | None) -> Iterator[Path]:
     candidates = [given] if given else numbered
     for folder in candidates:
         folder.mkdir(0o700, parents=True, exist_ok=True)
-        if given and not (folder / "worker.lock").exists() and any(folder.iterdir()):
+        if not (folder / "worker.lock").exists() and any(folder.iterdir()):
+            if not given:
+                continue
             raise UsageError(f"A worker clears its folder, and {folder} is not empty. Name a new folder.")
         with open(folder / "worker.lock", "a") as lock:
             try:
@@ -166,7 +168,7 @@ class RunDriver:
             if has_own_folder:  # under the lease, since this machine's workers would all use the same one
                 with contextlib.suppress(WaypostError), borrowed(self._store, id, "journal") as session:
                     remove(made_folder(self._storage, session.run))
-            cache_file(self._storage, number).unlink(missing_ok=True)
+            remove_cache(self._storage, number)
 
     def _bring_home(self, id: str) -> None:
         """An episode that was forked into a person's folder, or copied from another store, would go on there."""

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
-import tempfile
+import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from waypost._base.errors import WaypostError
 from waypost._runtimes import sandboxes
 from waypost._runtimes.folders import locked, remove
+from waypost._runtimes.sandbox import RECORD
 
 
 @contextlib.contextmanager
@@ -21,7 +23,8 @@ def scratch_in(store: Path) -> Iterator[Path]:
     parent.mkdir(0o700, exist_ok=True)
     with contextlib.ExitStack() as held:
         with locked(parent):
-            folder = Path(tempfile.mkdtemp(dir=parent))
+            folder = parent / f"waypost-{os.urandom(8).hex()}"
+            folder.mkdir(0o700)
             held.enter_context(locked(folder))
         held.callback(_clear, folder)
         yield folder
@@ -32,9 +35,18 @@ def clear_scratch(store: Path) -> None:
     parent = store / "scratch"
     if parent.is_dir():
         with locked(parent):
-            for folder in list(parent.iterdir()):
+            for folder in list(filter(_is_scratch, parent.iterdir())):
                 with contextlib.suppress(OSError, WaypostError), locked(folder, fcntl.LOCK_NB):
                     _clear(folder)
+
+
+def _is_scratch(folder: Path) -> bool:
+    """The user may have a folder `scratch` there too. Version 0.1.0 used `mkdtemp`, whose names prove nothing."""
+    if folder.is_symlink():
+        return False
+    if re.fullmatch(r"waypost-[0-9a-f]{16}", folder.name):
+        return True
+    return bool(re.fullmatch(r"tmp\w{8}", folder.name)) and any(folder.glob(f"sandboxes/*/{RECORD}"))
 
 
 def _clear(folder: Path) -> None:

@@ -15,6 +15,7 @@ from waypost._storage.database import Database
 from waypost._storage.folder import FolderPacks, prepare_folder
 from waypost._storage.leases import Leases
 from waypost._storage.maintenance import LocalMaintenance, Maintenance
+from waypost._storage.reserve import Reserve
 from waypost._storage.roots import Roots
 from waypost._storage.sqlite import SQLite
 
@@ -43,13 +44,16 @@ class Storage:
 
     def _open_local(self, lease_seconds: float) -> None:
         self.folder = prepare_folder(Path(self.location))
+        self.reserve = Reserve(self.folder)
+        self.reserve.make_room_to_open()
         db = SQLite(self.folder / "waypost.db")
+        self.reserve.top_up()
         self.db = db
         self.maintenance = LocalMaintenance(db, self.location)
         self.leases = Leases(self.db, self.folder / "locks", lease_seconds)
         presence = self.leases.presence
-        self.blobs = Blobs(self.db, FolderPacks(self.folder / "packs", presence.is_present), presence)
-        self.catalog = Catalog(self.db, self.leases, self.blobs)
+        self.blobs = Blobs(self.db, FolderPacks(self.folder / "packs", presence.is_present, self.reserve), presence)
+        self.catalog = Catalog(self.db, self.leases, self.blobs, self.folder / "workspaces")
 
     def _open_shared(self, lease_seconds: float) -> None:
         try:
@@ -70,6 +74,7 @@ class Storage:
         try:
             self.identity, bucket = prepare(db, address)
             self.folder = prepare_folder(local_folder() / self.identity)
+            self.reserve = Reserve(self.folder, is_needed=False)
             self.leases = Leases(db, self.folder / "locks", lease_seconds)
             presence = self.leases.presence
             packs = SharedPacks(db, bucket, self.identity, self.folder / "packs", presence)

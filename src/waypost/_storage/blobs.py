@@ -101,6 +101,11 @@ def unpack_blob(digest: bytes, stored: bytes) -> bytes | None:
     return data if blake3(data).digest() == digest else None
 
 
+def may_be_pack(start: bytes) -> bool:
+    """Whether a file that starts so can be a pack, or what a killed writer left of one."""
+    return start[:1] in (b"", _RAW, _ZSTD)
+
+
 def notice_row(pack: str) -> tuple[bytes, str, int, int]:
     """An empty index row that tells `gc` that the pack is finished and holds waste. No content has its hash."""
     return blake3(pack.encode(), derive_key_context="waypost condemned pack").digest(), pack, 0, 0

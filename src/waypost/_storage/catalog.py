@@ -7,7 +7,9 @@ a handover) or has a parent elsewhere (a fork, a rewind). A *mark* finds a row b
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -15,6 +17,7 @@ from msgspec import Struct
 from waypost._base.errors import LeaseLost, RunNotFound, UsageError
 from waypost._storage.blobs import Batch, Blobs
 from waypost._storage.database import FIRST_FORMAT, WITH_COST, Database, placeholders
+from waypost._storage.folder import workspace_name
 from waypost._storage.leases import Lease, Leases
 
 SEQS = 1 << 32
@@ -101,7 +104,8 @@ def _parent(run: int | None, seq: int | None) -> Point | None:
 class Catalog:
     """The runs of one store. Where `run` is an integer, it is a run's number."""
 
-    def __init__(self, db: Database, leases: Leases, blobs: Blobs) -> None:
+    def __init__(self, db: Database, leases: Leases, blobs: Blobs, workspaces: Path | None = None) -> None:
+        self._workspaces = workspaces
         self.db = db
         self.blobs = blobs
         self._leases = leases
@@ -165,6 +169,10 @@ class Catalog:
             self.db.execute("DELETE FROM runs WHERE number = ?", (number,))
         sql = "INSERT INTO runs (id, family, title) VALUES (?, ?, ?) RETURNING number"
         ((number,),) = self.db.query(sql, (id, family or 0, title))
+        # A folder that is there already is the user's, and must never pass for the one that waypost makes for the run.
+        while id and self._workspaces and os.path.lexists(self._workspaces / workspace_name(id, number)):
+            self.db.execute("DELETE FROM runs WHERE number = ?", (number,))
+            ((number,),) = self.db.query(sql, (id, family or 0, title))
         if family is None:
             self.db.execute("UPDATE runs SET family = number WHERE number = ?", (number,))
         return RunRow(number, id or "", family or number)

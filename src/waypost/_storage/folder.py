@@ -4,12 +4,30 @@ from __future__ import annotations
 
 import errno
 import os
+import re
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 from waypost._base import faults
 from waypost._base.errors import UsageError, WaypostError
 from waypost._base.machine import network_file_system, private_opener, sync, sync_folder
+from waypost._storage.reserve import Reserve
+
+_PACK_NAME = re.compile(r"[0-9a-f]{16}-[0-9a-f]{16}")
+
+
+class DiskFull(WaypostError):
+    """The store's disk has no room for a write."""
+
+
+def is_pack_name(name: str) -> bool:
+    """Whether `Blobs.new_pack_name` could have given it."""
+    return bool(_PACK_NAME.fullmatch(name))
+
+
+def workspace_name(id: str, number: int) -> str:
+    """Under `workspaces/`, the name of the folder that waypost makes for a run."""
+    return f"{id[:40]}-{number}"
 
 
 def disk_error(error: OSError, store: Path) -> WaypostError:
@@ -54,7 +72,8 @@ def read_range(path: str, start: int, length: int) -> bytes | None:
 class FolderPacks:
     """Immutable files of blobs."""
 
-    def __init__(self, folder: Path, is_present: Callable[[str], bool]) -> None:
+    def __init__(self, folder: Path, is_present: Callable[[str], bool], reserve: Reserve) -> None:
+        self._reserve = reserve
         self.folder = folder
         self._is_present = is_present
 
@@ -68,6 +87,7 @@ class FolderPacks:
         return False
 
     def put(self, name: str, parts: Iterable[bytes]) -> None:
+        self._reserve.top_up()
         try:
             with open(self.folder / name, "xb", buffering=1 << 20, opener=private_opener) as pack:
                 pack.writelines(parts)
@@ -90,7 +110,8 @@ class FolderPacks:
         found = {}
         for entry in os.scandir(self.folder):
             try:
-                found[entry.name] = entry.stat().st_size
+                if is_pack_name(entry.name) and entry.is_file():
+                    found[entry.name] = entry.stat().st_size
             except FileNotFoundError:
                 continue
         return found

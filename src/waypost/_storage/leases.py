@@ -10,6 +10,8 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
+import re
+import stat
 import threading
 import time
 import weakref
@@ -26,6 +28,7 @@ from waypost._storage.folder import disk_error
 
 HEARTBEAT_SECONDS = 1.0
 _RENEWED_AT_ONCE = 1000
+_HOLDER_FILE = re.compile(r"[0-9a-f]{16}(\.new)?")
 
 
 class Lease(Struct, frozen=True):
@@ -83,6 +86,16 @@ class Presence:
         except OSError:
             return False
         return True
+
+    def files(self) -> list[Path]:
+        """Those of all holders. The user may have others in the same folder."""
+        found = []
+        for path in self.folder.glob("*"):
+            with contextlib.suppress(FileNotFoundError):
+                status = path.lstat()
+                if _HOLDER_FILE.fullmatch(path.name) and stat.S_ISREG(status.st_mode) and not status.st_size:
+                    found.append(path)
+        return found
 
     def is_present(self, holder: str) -> bool:
         """Whether the holder is alive on this machine."""

@@ -12,6 +12,7 @@ from waypost._base.retry import wait_while_busy
 from waypost._storage.blobs import notice_row
 from waypost._storage.catalog import SEQS, Point
 from waypost._storage.database import Database, placeholders
+from waypost._storage.folder import DiskFull
 from waypost._storage.sqlite import SQLite
 
 HASHES_AND_PACKS = "SELECT hash, pack FROM blobs WHERE length > 0"
@@ -219,7 +220,11 @@ class LocalMaintenance(Maintenance):
 
     def compact(self) -> None:
         """It leaves no deleted row in the database's free pages or in its log."""
-        self._db.query("VACUUM")
+        try:
+            self._db.query("VACUUM")
+        except DiskFull:
+            self._db.query("PRAGMA wal_checkpoint(TRUNCATE)")  # or the log would keep all the room that it took
+            raise
         # SQLite does not wait for another process's checkpoint.
         wait_while_busy(self._empty_log, _LOG_WAIT_SECONDS, busy=_LogBusy)
 

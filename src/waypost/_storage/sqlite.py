@@ -15,16 +15,19 @@ from typing import Any, TypeVar
 import apsw
 
 from waypost._base import faults
-from waypost._base.errors import StoreDamaged, UsageError, WaypostError
+from waypost._base.errors import StoreDamaged, UsageError, WaypostError, warn
 from waypost._base.machine import sync_folder
 from waypost._base.retry import wait_while_busy
+from waypost._storage.blocker import describe_writer
 from waypost._storage.database import FIRST_FORMAT, MIGRATIONS, SCHEMA, check_format
-from waypost._storage.folder import disk_error
+from waypost._storage.folder import DiskFull, disk_error, is_pack_name
 
 T = TypeVar("T")
 
 _APPLICATION_ID = 0x57505354  # "WPST"
 _BUSY_SECONDS = 600
+_SILENT_SECONDS = 5
+_REMINDER_SECONDS = 60
 
 
 class SQLite:
@@ -54,7 +57,7 @@ class SQLite:
             raise disk_error(error, self.path.parent) from None
         connection = apsw.Connection(str(self.path))
         try:
-            connection.set_busy_handler(_wait_for_writer)
+            connection.set_busy_handler(_Waiter(self.path))
             # A short log wraps round sooner, and a sync that overwrites is cheaper than one that grows the file.
             connection.execute(
                 "PRAGMA synchronous=FULL; PRAGMA fullfsync=ON; "
@@ -93,7 +96,7 @@ class SQLite:
 
     def _has_packs(self) -> bool:
         with contextlib.suppress(OSError), os.scandir(self.path.parent / "packs") as packs:
-            return any(packs)
+            return any(is_pack_name(pack.name) for pack in packs)
         return False
 
     def query(self, sql: str, values: Sequence[Any] = ()) -> list[Any]:
@@ -168,13 +171,15 @@ class SQLite:
     def _explain(self, error: Exception) -> WaypostError:
         store = self.path.parent
         if isinstance(error, apsw.FullError):
-            return WaypostError(f"The disk of the store {store} is full. Free some space, then resume.")
+            return DiskFull(f"The disk of the store {store} is full. Free some space, then resume.")
         if isinstance(error, apsw.ReadOnlyError | apsw.CantOpenError | apsw.PermissionsError):
             return WaypostError(f"Cannot write to the store {store} ({error}). Make it writable, or choose another.")
         if isinstance(error, apsw.CorruptError | apsw.NotADBError | UnicodeDecodeError):
             return StoreDamaged(f"{self.path} is damaged ({error}). Run `waypost verify`, or restore a backup.")
         if isinstance(error, apsw.BusyError):
-            return WaypostError(f"A process has kept the store {store} locked for ten minutes. End it, then resume.")
+            return WaypostError(
+                f"The store {store} has been locked for ten minutes. {describe_writer(self.path)} Then resume."
+            )
         return WaypostError(f"The store {store} failed ({error}). Check its disk and free space, then resume.")
 
 
@@ -211,10 +216,23 @@ def _migrate(connection: apsw.Connection) -> int:
     return _migrations_done(connection)
 
 
-def _wait_for_writer(attempts: int) -> bool:
-    # Short, uneven naps: SQLite's own back-off favours newcomers and can starve an old waiter.
-    time.sleep(0.0002 + os.urandom(1)[0] / 255 * min(0.004, 0.0005 * (attempts + 1)))
-    return attempts < _BUSY_SECONDS / 0.0022
+class _Waiter:
+    """SQLite's busy handler. A long wait names the process that it is for."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._report_due = 0.0
+
+    def __call__(self, attempts: int) -> bool:
+        now = time.monotonic()
+        if not attempts:
+            self._report_due = now + _SILENT_SECONDS
+        elif now >= self._report_due:
+            self._report_due = now + _REMINDER_SECONDS
+            warn(f"Waiting to write to the store {self._path.parent}. {describe_writer(self._path)}")
+        # Short, uneven naps: SQLite's own back-off favours newcomers and can starve an old waiter.
+        time.sleep(0.0002 + os.urandom(1)[0] / 255 * min(0.004, 0.0005 * (attempts + 1)))
+        return attempts < _BUSY_SECONDS / 0.0022
 
 
 def _switch_to_wal(connection: apsw.Connection) -> None:

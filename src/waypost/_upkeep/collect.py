@@ -7,6 +7,7 @@ whatever an indexed blob names stays indexed; a writer that counted on a swept b
 from __future__ import annotations
 
 import contextlib
+import math
 import time
 from collections.abc import Callable
 from functools import partial
@@ -14,14 +15,16 @@ from functools import partial
 from msgspec import Struct
 
 from waypost._base import faults
-from waypost._base.errors import StoreDamaged
+from waypost._base.errors import StoreDamaged, warn
 from waypost._journal.reader import Journal, Span
 from waypost._storage import Storage
-from waypost._storage.blobs import PACK_BYTES
+from waypost._storage.blobs import PACK_BYTES, may_be_pack
+from waypost._storage.folder import DiskFull, is_pack_name
 from waypost._storage.maintenance import BlobMove, IndexedBlob
 from waypost._upkeep import lock
 from waypost._upkeep.deleting import empty_trash, erase_deleted
 from waypost._upkeep.roots import Reach, added_roots, named_by
+from waypost._workspace import stamp_cache
 
 _SMALL_PACK = 256 << 10
 _MANY_PACKS = 16  # so many small packs are worth joining
@@ -55,7 +58,7 @@ def collect(storage: Storage, expired: list[str]) -> Collected:
         _repack(storage)
         _tidy_folder(storage)
     faults.reach("gc.repacked")
-    storage.maintenance.compact()
+    _compact(storage)
     return Collected(
         expired=expired,
         checkpoints=checkpoints,
@@ -64,6 +67,16 @@ def collect(storage: Storage, expired: list[str]) -> Collected:
         bytes_before=before,
         bytes_after=_size(storage),
     )
+
+
+def _compact(storage: Storage) -> None:
+    try:
+        storage.maintenance.compact()
+    except DiskFull:
+        warn(
+            "The disk has no room to rewrite the store's database, so that has not shrunk, and may hold deleted text. "
+            "Free some more space, then run gc again."
+        )
 
 
 def _size(storage: Storage) -> int:
@@ -110,17 +123,15 @@ def _sweep(storage: Storage, marks: _Marks, unused: Callable[[], dict[bytes, str
 
 def _remove_leftovers(storage: Storage) -> int:
     packs = storage.blobs.packs
-    names = set(filter(_is_pack, packs.sizes()))
+    names = set(filter(is_pack_name, packs.sizes()))
     finished = names - packs.in_making(names)
     # Only now is the index read: a writer that is gone has made its last commit.
     leftovers = finished - storage.maintenance.indexed_packs()
+    if not storage.shared:  # the user may have files beside the packs
+        leftovers = {name for name in leftovers if may_be_pack(packs.get(name, 0, 1) or b"")}
     for name in leftovers:
         packs.delete(name)
     return len(leftovers)
-
-
-def _is_pack(name: str) -> bool:
-    return name.count("-") == 1 and all(character in "0123456789abcdef-" for character in name)
 
 
 def _packs_to_rewrite(storage: Storage) -> set[str]:
@@ -144,20 +155,32 @@ def _repack(storage: Storage) -> None:
     _join(storage, {pack: [] for pack, blobs in chosen.items() if not blobs})  # first, in case the disk is full
     group: dict[str, list[tuple[bytes, bytes]]] = {}
     size = 0
-    for pack, blobs in sorted(chosen.items()):
-        if not blobs:
-            continue
+    # Those with the least to copy come first: on a full disk, each makes room for the next.
+    for length, pack in sorted((sum(blob.length for blob in blobs), pack) for pack, blobs in chosen.items() if blobs):
+        if size + length > _room(storage):
+            _join(storage, group)
+            group = {}
+            size = 0
+        if length > _room(storage):
+            warn("The disk has no room to rewrite every pack that holds waste. Free some more, then run gc again.")
+            return
+        blobs = chosen[pack]
         end = max(blob.start + blob.length for blob in blobs)
         data = storage.blobs.packs.get(pack, 0, end)
         if data is None or len(data) < end:
             continue  # missing or cut short, which `verify` reports
         group[pack] = [(blob.digest, data[blob.start : blob.start + blob.length]) for blob in blobs]
-        size += sum(blob.length for blob in blobs)
+        size += length
         if size >= PACK_BYTES:
             _join(storage, group)
             group = {}
             size = 0
     _join(storage, group)
+
+
+def _room(storage: Storage) -> float:
+    """How large a new pack may be. The index needs some of the disk too."""
+    return math.inf if storage.shared else 0.8 * storage.reserve.free_bytes()
 
 
 def _join(storage: Storage, group: dict[str, list[tuple[bytes, bytes]]]) -> None:
@@ -199,9 +222,9 @@ def _tidy_folder(storage: Storage) -> None:
     living = storage.maintenance.living_runs()
     for path in caches:
         if int(path.name) not in living:
-            path.unlink(missing_ok=True)
+            stamp_cache.remove(path)
     presence = storage.leases.presence
-    dead = [path for path in presence.folder.glob("*") if presence.is_dead(path.name)]
+    dead = [path for path in presence.files() if presence.is_dead(path.name)]
     holders = storage.leases.holders()
     for path in dead:
         # A lease's holder keeps its file as proof of death, and a new file is unlocked for an instant.

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import re
+import stat
 from collections import defaultdict
 from functools import partial
 from pathlib import Path
@@ -16,7 +18,7 @@ from waypost._effects.ledger import ANY_TOOL, result_of
 from waypost._journal.frames import FrameWriter
 from waypost._journal.reader import Journal, Span
 from waypost._journal.records import Effect, Record
-from waypost._runtimes.folders import remove
+from waypost._runtimes.folders import look, remove
 from waypost._storage import Storage
 from waypost._storage.catalog import Point, RunRow, StoredRun
 from waypost._storage.leases import Lease
@@ -26,8 +28,8 @@ from waypost._upkeep.roots import covers, frames_of, inherited_spans, merged
 ERASED: Final = "erased"  # the kind of a record that keeps nothing but its ledger lines
 
 
-def delete(storage: Storage, run: RunRow, lease: Lease, made: Path) -> None:
-    """Take the run's name away, under its `lease`. `made` is where waypost would have made it a workspace."""
+def delete(storage: Storage, run: RunRow, lease: Lease, made: Path | None) -> None:
+    """Take the run's name away, under its `lease`. `made` is the workspace that waypost made for it."""
 
     def unname() -> None:
         if not storage.leases.remove(lease):
@@ -35,11 +37,11 @@ def delete(storage: Storage, run: RunRow, lease: Lease, made: Path) -> None:
         storage.maintenance.unname(run.number)
 
     # The user may since have given the folder, or one in it, to another run.
-    if made.is_dir() and not made.is_symlink() and not storage.leases.is_claimed_by_another(made, run.number):
+    if made and not storage.leases.is_claimed_by_another(made, run.number):
         # Out of the way in one step: a run that outlives a kill here finds no folder, and restores it.
         (storage.folder / "trash").mkdir(0o700, exist_ok=True)
         made.chmod(0o700)
-        made.rename(storage.folder / "trash" / os.urandom(8).hex())
+        made.rename(storage.folder / "trash" / f"waypost-{os.urandom(8).hex()}")
     faults.reach("delete.before")
     storage.transaction(unname)
     faults.reach("delete.after")
@@ -49,7 +51,18 @@ def delete(storage: Storage, run: RunRow, lease: Lease, made: Path) -> None:
 def empty_trash(storage: Storage) -> None:
     """Remove the folders that are on their way out."""
     for folder in (storage.folder / "trash").glob("*"):
-        remove_folder(folder)
+        if _is_trash(folder):
+            remove_folder(folder)
+
+
+def _is_trash(folder: Path) -> bool:
+    """The user may have a folder `trash` there too. Version 0.1.0 gave no prefix, but made both folders private."""
+    if re.fullmatch(r"waypost-[0-9a-f]{16}", folder.name):
+        return True
+    if not re.fullmatch(r"[0-9a-f]{16}", folder.name):
+        return False
+    statuses = (look(None, folder), look(None, folder.parent))
+    return all(status and status.st_mode & ~stat.S_ISGID == stat.S_IFDIR | 0o700 for status in statuses)
 
 
 def remove_folder(folder: Path) -> None:

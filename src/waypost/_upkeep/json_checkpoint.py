@@ -48,6 +48,7 @@ from waypost._upkeep.run_import import MALFORMED, Arrival, Outline, Refused
 
 VERSION = 1
 MAX_BYTES = 256 << 20
+_OWN_LEVELS = 8  # no stored value starts deeper in a document
 _TAG = "$waypost"  # marks a value that JSON lacks
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -237,7 +238,9 @@ def is_document(data: Any) -> bool:
 def read(data: Any, secrets: Secrets) -> tuple[str, list[Arrival]]:
     """The id that the document suggests, and its run. Raises `Refused`."""
     try:
-        given = msgspec.convert(secrets.hide(freeze(data, "the document")), _Document, strict=False)
+        given = msgspec.convert(
+            secrets.hide(freeze(data, "the document", wrapping=_OWN_LEVELS)), _Document, strict=False
+        )
         if given.waypost.version != VERSION:
             raise Refused(f"has version {given.waypost.version}, and this waypost reads {VERSION}")
         arrivals = _kin(given.waypost.effects)

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Sequence
 from waypost._base import descriptors
 from waypost._base.secrets import as_in
 from waypost._storage.blobs import WHOLE, Batch
+from waypost._workspace.progress import Progress
 from waypost._workspace.trees import FILE, LEFT_OUT, TreeEntry
 
 SECRET = b"holds a secret"
@@ -88,7 +89,8 @@ def list_folder(root: bytes, prefix: bytes) -> list[bytes]:
 class _Screened:
     """A file's first `size` bytes. A block that completes a secret is never handed on."""
 
-    def __init__(self, descriptor: int, size: int, needles: Sequence[bytes]) -> None:
+    def __init__(self, descriptor: int, size: int, needles: Sequence[bytes], progress: Progress | None) -> None:
+        self._progress = progress
         self._descriptor = descriptor
         self._size = size
         self._needles = needles
@@ -105,12 +107,16 @@ class _Screened:
                 raise _HoldsSecret
         block = block[:n]
         self.position += len(block)
+        if self._progress:
+            self._progress.advance(len(block))
         return block
 
 
-def read_files(root: bytes, paths: Sequence[bytes], batch: Batch, needles: Sequence[bytes]) -> list[Read]:
+def read_files(
+    root: bytes, paths: Sequence[bytes], batch: Batch, needles: Sequence[bytes], progress: Progress | None
+) -> list[Read]:
     """Small files go to the batch together, which costs one look-up in the index."""
-    opened = [_read_file(root, path, batch, needles) for path in paths]
+    opened = [_read_file(root, path, batch, needles, progress) for path in paths]
     refs = iter(batch.put_all([data for _, _, data in opened if data is not None]))
     found: list[Read] = []
     for entry, mark, data in opened:
@@ -121,7 +127,7 @@ def read_files(root: bytes, paths: Sequence[bytes], batch: Batch, needles: Seque
 
 
 def _read_file(
-    root: bytes, path: bytes, batch: Batch, needles: Sequence[bytes]
+    root: bytes, path: bytes, batch: Batch, needles: Sequence[bytes], progress: Progress | None
 ) -> tuple[TreeEntry | None, Stamp | None, bytes | None]:
     name = path.rpartition(b"/")[2]
     try:
@@ -138,7 +144,7 @@ def _read_file(
             now = time.time_ns()
             data = None
             ref = b""
-            source = _Screened(descriptor, before.st_size, needles)
+            source = _Screened(descriptor, before.st_size, needles, progress)
             if before.st_size <= WHOLE:
                 data = source.read(WHOLE)
             else:

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from waypost._base.descriptors import SMALLEST_PAGE
 from waypost._storage.blobs import Batch
-from waypost._workspace import databases
+from waypost._workspace import databases, progress
 from waypost._workspace.files import Stamp, list_folder, read_files, stamp, status_of, unreadable
 from waypost._workspace.trees import FIFO, FILE, FOLDER, LEFT_OUT, LINK, MAX_DEPTH, TreeEntry, encode_listing
 from waypost._workspace.watch import Watcher
@@ -53,14 +53,20 @@ class Scan:
         self._unread: list[tuple[Node, bytes, int]] = []
         self._touched: list[tuple[Node, Node | None, bytes, int]] = []
         self._databases: dict[bytes, tuple[Node, Stamp | None]] = {}  # what may be one, and its stamp as listed
+        self._progress: progress.Progress | None = None
         self.seen = 0
         self.linked: set[bytes] = set()  # files with several names: a write through another sends no event here
         self.unsteady: set[bytes] = set()  # files whose stamp cannot be trusted yet
         self.left_out: dict[bytes, bytes] = {}
 
-    def run(self, root: Node, hints: Hints | None) -> None:
+    def run(self, root: Node, hints: Hints | None, *, quietly: bool = False) -> None:
+        """Unless `quietly`, the user is told before a great deal is stored."""
         if self._look_in(root, b"", hints):
             self._touched.append((root, None, b"", 0))
+        total = sum(size for _, _, size in self._unread)
+        if total >= progress.LARGE_BYTES and not quietly:
+            new = {path: size for node, path, size in self._unread if os.path.basename(path) not in node.entries}
+            self._progress = progress.announce(self._root, new, total)
         self._read()
         for path, (node, listed) in self._databases.items():
             self._settle_database(node, path, listed)
@@ -198,7 +204,7 @@ class Scan:
             self._set(node, b"", name, None)
 
     def _read_group(self, group: list[tuple[Node, bytes]]) -> None:
-        found = read_files(self._root, [path for _, path in group], self._batch, self._needles)
+        found = read_files(self._root, [path for _, path in group], self._batch, self._needles, self._progress)
         for (node, path), (entry, mark) in zip(group, found, strict=True):
             folder, slash, name = path.rpartition(b"/")
             self._set(node, folder + slash, name, entry)

@@ -10,14 +10,13 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import reduce
 from pathlib import Path
 
-import msgspec
-
 from waypost._base.descriptors import close_released
 from waypost._base.errors import UsageError, WaypostError, warn
-from waypost._base.machine import own_output_files, private_opener
+from waypost._base.machine import own_output_files
 from waypost._base.secrets import Secrets
 from waypost._base.text import name_some, read_typed
 from waypost._storage.blobs import HASH_BYTES, Batch
+from waypost._workspace import ignore, stamp_cache
 from waypost._workspace.files import SECRET, Stamp, stamp
 from waypost._workspace.scan import IGNORED, SPECIAL, Node, Scan, hints_for
 from waypost._workspace.trees import FILE, changes, walk
@@ -114,14 +113,14 @@ class Workspace:
             self._mappings_due = began + _THOROUGH_SECONDS
         touched = self._watcher.drain() if self._watcher else None
         if touched is not None and not new_rules and began < self._full_scan_due and self._is_same_folder():
-            scan = self._scan(touched | distrusted | self._linked | self._unsteady, distrusted)
+            scan = self._scan(touched | distrusted | self._linked | self._unsteady, distrusted, same_mappings)
             if not scan.linked <= self._linked:  # a new name for a file whose other names sent no event
                 touched = None
         else:
             touched = None
         if touched is None:
             self._start_watching()
-            scan = self._scan(None, distrusted)
+            scan = self._scan(None, distrusted, same_mappings)
             self._entries = scan.seen
             self._full_scan_due = time.monotonic() + max(_THOROUGH_SECONDS, 20 * (time.monotonic() - began))
         self._linked = scan.linked
@@ -145,10 +144,10 @@ class Workspace:
     def _is_same_folder(self) -> bool:
         return os.stat(self._root).st_ino == self._tree.inode
 
-    def _scan(self, paths: set[bytes] | None, distrusted: set[bytes]) -> Scan:
+    def _scan(self, paths: set[bytes] | None, distrusted: set[bytes], is_our_work: bool) -> Scan:
         scan = Scan(self._root, self.batch, self._secrets.needles, self._why_left_out, self._watcher, distrusted)
         self._tree.inode = os.stat(self._root).st_ino
-        scan.run(self._tree, None if paths is None else hints_for(paths))
+        scan.run(self._tree, None if paths is None else hints_for(paths), quietly=is_our_work or self._is_made)
         self._warn_of(scan.left_out)
         self.newly_read.update(scan.read_sizes())
         return scan
@@ -181,13 +180,14 @@ class Workspace:
         """Load the ignore file. True if it has changed."""
         try:
             return self._load_rules()
-        except UsageError:
+        except UsageError as error:
             if not self._is_made:
                 raise
+            problem = str(error)
         # No person tends a folder that waypost made, and an agent must not be able to stop its own checkpoints.
         if IGNORE_FILE.encode() not in self._warned:
             self._warned.add(IGNORE_FILE.encode())
-            warn(f"{self.path / IGNORE_FILE} is not a usable ignore file, so nothing is ignored.")
+            warn(f"{self.path / IGNORE_FILE} is not a usable ignore file, so nothing is ignored. {problem}")
         has_changed = self._rules != ""
         self._rules = ""
         self._ignores = None
@@ -198,14 +198,12 @@ class Workspace:
         rules = read_typed(file, "ignore file", 1 << 20) if os.path.isfile(file) else ""
         if rules == self._rules:
             return False
-        self._ignores = None
-        if rules:
-            from pathspec import GitIgnoreSpec
-
-            try:
-                self._ignores = GitIgnoreSpec.from_lines(rules.split("\n")).match_file
-            except ValueError as error:
-                raise UsageError(f"{file} has a bad pattern: {error}. Correct that line.") from None
+        ignores, problems = ignore.parse(rules)
+        if problems and not self._is_made:
+            raise UsageError(f"{file} has a bad pattern: {name_some(problems, 3)}. Correct that line.")
+        if problems:
+            warn(f"{file} has a bad pattern, which is passed over: {name_some(problems, 3)}.")
+        self._ignores = ignores
         self._rules = rules
         return True
 
@@ -267,23 +265,14 @@ class Workspace:
 
     def _load_cache(self) -> None:
         """Take over the last owner's stamps, so that a resume need not read every file."""
-        with contextlib.suppress(OSError, msgspec.MsgspecError):
-            data = self._cache.read_bytes()
-            if zlib.crc32(data[4:], self._cache_seed()).to_bytes(4) == data[:4]:
-                tree = msgspec.msgpack.decode(data[4:], type=Node)
-                if not self.batch.missing([tree.ref[:HASH_BYTES]]):
-                    self._tree = tree
-                    self.batch.rely_on(tree.ref)
+        tree = stamp_cache.load(self._cache, self._cache_seed())
+        if tree and not self.batch.missing([tree.ref[:HASH_BYTES]]):
+            self._tree = tree
+            self.batch.rely_on(tree.ref)
 
     def save_cache(self) -> None:
-        """Best effort: a cache that is lost, torn or stale costs only time."""
-        if not self._tree.ref or self._mapped or self._unvouched:
-            return
-        data = msgspec.msgpack.encode(self._tree)
-        with contextlib.suppress(OSError):
-            self._cache.parent.mkdir(0o700, exist_ok=True)
-            with open(self._cache, "wb", opener=private_opener) as file:
-                file.write(zlib.crc32(data, self._cache_seed()).to_bytes(4) + data)
+        if self._tree.ref and not (self._mapped or self._unvouched):
+            stamp_cache.save(self._cache, self._cache_seed(), self._tree)
 
     def suspect(self, target: bytes) -> None:
         """Make the next snapshot stat the files that a restore to `target` would replace, events or no events."""

@@ -182,23 +182,29 @@ class Upkeep:
             raise UsageError("Say which checkpoints to keep: the last N, the labelled ones, or those within an age.")
         only = None if id is None else self._storage.catalog.find(check_id(id)).number
         seconds = None if keep_within is None else keep_within.total_seconds()
-        return prune(self._storage, only, last=keep_last or 1, labelled=keep_labelled, seconds=seconds, dry_run=dry_run)
+        with self._storage.reserve.lent():
+            return prune(
+                self._storage, only, last=keep_last or 1, labelled=keep_labelled, seconds=seconds, dry_run=dry_run
+            )
 
     def delete(self, id: str) -> None:
         """Delete the run `id`, and its workspace if waypost made it. Its forks stay whole; `gc` erases the rest."""
-        from waypost._runs.folder.places import cache_file, end_sandboxes, made_folder
+        from waypost._runs.folder.places import end_sandboxes, own_folder, remove_cache
+        from waypost._runs.folder.restore import remove_partial_files
         from waypost._upkeep.deleting import delete
 
         storage = self._storage
-        run, lease = storage.catalog.own(check_id(id), create=False)
-        try:
-            if lease.abandoned:
-                self._end_processes(run)
-            end_sandboxes(storage, run)
-            delete(storage, run, lease, made_folder(storage, run))
-            cache_file(storage, run.number).unlink(missing_ok=True)
-        finally:
-            storage.leases.release(lease)
+        with storage.reserve.lent():
+            run, lease = storage.catalog.own(check_id(id), create=False)
+            try:
+                if lease.abandoned:
+                    self._end_processes(run)
+                end_sandboxes(storage, run)
+                remove_partial_files(storage, run)
+                delete(storage, run, lease, own_folder(storage, run))
+                remove_cache(storage, run.number)
+            finally:
+                storage.leases.release(lease)
 
     def _end_processes(self, run: RunRow) -> None:
         from waypost._runs.session.session import process_tag
@@ -216,8 +222,9 @@ class Upkeep:
         from waypost._runtimes.scratch import clear_scratch
 
         clear_scratch(self._storage.folder)
-        expired = [id for delete_expired in plugged_in("before_gc") for id in delete_expired(self)]
-        return collect.collect(self._storage, expired)
+        with self._storage.reserve.lent():
+            expired = [id for delete_expired in plugged_in("before_gc") for id in delete_expired(self)]
+            return collect.collect(self._storage, expired)
 
     def verify(self) -> verifying.StoreVerdict:
         """Check every checksum and link. Damage is returned, with each run's last good checkpoint, not raised."""

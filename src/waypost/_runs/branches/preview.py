@@ -17,6 +17,7 @@ from waypost._journal.reader import Journal
 from waypost._runs.access import AnyStore, journal_of, secrets_of, storage_of
 from waypost._runs.branches.others import OthersWork, others_work
 from waypost._runs.branches.plan import FolderNow, check_only, find_target, plan_rewind
+from waypost._runs.folder.moved import moved_to
 from waypost._runs.folder.places import made_folder, open_workspace
 from waypost._runs.folder.policy import folder_policy_for
 from waypost._runs.options import Only, check_id
@@ -67,6 +68,8 @@ def _folder_now(store: AnyStore, run: RunRow, fold: Fold, saved: bytes | None, b
     """The folder as a rewind would find it, once it had restored a missing, empty or half-restored one."""
     storage = storage_of(store)
     path = Path(fold.folder.path) if fold.folder else made_folder(storage, run)
+    if fold.folder:
+        path = moved_to(fold.folder, batch, saved, storage.folder) or path
     if fold.folder and not fold.progress.restoring and os.path.isdir(path):
         path = checked_folder(path, storage.folder)
         secrets = Secrets(secrets_of(store) | storage.secrets)

@@ -16,10 +16,11 @@ from waypost._base.text import name_some
 from waypost._journal.records import Folder, Pending
 from waypost._runs.folder.beside_files import unsaved_in_git
 from waypost._runs.folder.interruptions import interrupt
+from waypost._runs.folder.moved import is_renamed, moved_to
 from waypost._runs.folder.places import check_apart, folder_of, made_folder, open_workspace
 from waypost._runs.folder.policy import FolderPolicy
 from waypost._runs.folder.rehome import for_first_folder, sparing_git
-from waypost._runs.folder.restore import finish_restore, put_back
+from waypost._runs.folder.restore import finish_restore, put_back, without_spared
 from waypost._runs.harness import harness
 from waypost._runs.session.session import Session
 from waypost._storage.leases import HEARTBEAT_SECONDS
@@ -72,8 +73,10 @@ def _path_for(session: Session) -> Path | None:
     wanted = session.options.get("workspace")
     if wanted is None and was is None and not has_files:
         return None
-    if wanted is None:
-        wanted = was.path if was and not was.lent else made_folder(storage, session.run)
+    if wanted is None and was and not was.lent:
+        wanted = _follow(session, was)
+    elif wanted is None:
+        wanted = made_folder(storage, session.run)
     path = checked_folder(wanted, storage.folder)
     harness().check_workspace(path)
     if was is None and has_files:
@@ -81,6 +84,14 @@ def _path_for(session: Session) -> Path | None:
         if parents != path:  # the very same path may be another machine's, which the lease can tell
             check_apart(path, parents, storage.folder)
     return path
+
+
+def _follow(session: Session, was: Folder) -> Path:
+    moved = moved_to(was, session.batch, session.fold.progress.tree, session.storage.folder)
+    if moved is None:
+        return Path(was.path)
+    warn(f"The workspace {was.path} has moved to {moved}, so run {session.run.id} goes on there.")
+    return moved
 
 
 def _look(session: Session, path: Path) -> _Finding:
@@ -95,6 +106,9 @@ def _look(session: Session, path: Path) -> _Finding:
     changed = trees.changed_names(session.batch, expected, found)
     if here != was:
         session.draft.set_folder(here)
+    if was and is_renamed(was, here):
+        session.draft.notify(f"The workspace has moved from {was.path} to {here.path}.")
+        was = replace(was, path=here.path)  # it is the very same folder
     session.draft.set_restoring(None)
     # With no change the trees may still differ in what they left out, and `gc` keeps only the committed one.
     session.draft.set_tree(expected if changed else found)
@@ -148,6 +162,7 @@ def _finish_half_restored(session: Session, finding: _Finding) -> _Finding:
 
 def _fill_empty(session: Session, finding: _Finding) -> _Finding:
     target = _target(session, finding)
+    _warn_of_rebuilding(session, finding)
     tree = put_back(session, finding.found, target, "the folder was empty", was_empty=True)
     entries = trees.walk(session.batch, target)
     lost = [os.fsdecode(p) for p, e in entries if e.kind == trees.LEFT_OUT and e.ref not in (IGNORED, SPECIAL)]
@@ -156,10 +171,26 @@ def _fill_empty(session: Session, finding: _Finding) -> _Finding:
     return replace(finding, found=tree, changed=[])
 
 
+def _warn_of_rebuilding(session: Session, finding: _Finding) -> None:
+    was = finding.was
+    if was is None or was.lent or was.path != finding.here.path:
+        return
+    if Path(was.path).is_relative_to(session.storage.folder):
+        return
+    moved = moved_to(was, session.batch, finding.expected, session.storage.folder)
+    if moved:
+        advice = f"The folder that was there is now {moved}. To go on in that one, name it with --workspace."
+    else:
+        advice = "If you have moved the project, name its new place with --workspace."
+    checkpoint = f"{session.run.id}@{session.seq}"
+    warn(f"The workspace {was.path} was missing or empty, so it is restored from {checkpoint}. {advice}")
+
+
 def _restore_as_asked(session: Session, finding: _Finding) -> _Finding:
     names = name_some(finding.changed)
     tree = put_back(session, finding.found, _target(session, finding), f"replaced as asked: {names}")
-    warn(f"Restored {names}. The files as found are checkpoint {session.run.id}@{session.seq - 1}.")
+    restored = name_some(without_spared(session, finding.changed)) or "nothing"
+    warn(f"Restored {restored}. The files as found are checkpoint {session.run.id}@{session.seq - 1}.")
     return replace(finding, found=tree, changed=[])
 
 

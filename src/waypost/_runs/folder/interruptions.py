@@ -9,7 +9,7 @@ from waypost._base.text import name_some
 from waypost._journal.kinds import Stage
 from waypost._journal.records import Pending
 from waypost._runs.folder.rehome import sparing_git
-from waypost._runs.folder.restore import put_back
+from waypost._runs.folder.restore import put_back, without_spared
 from waypost._runs.session.session import Session
 from waypost._workspace import trees
 
@@ -59,10 +59,11 @@ def interrupt(
     tools = ", ".join(call.tool for call in calls)
     if found and before and to_undo and not disturbed:
         put_back(session, found, before, f"{tools}: {why}; put back {name_some(to_undo)}")
-        warn(
-            f"{tools} did not finish, so these paths were put back: {name_some(to_undo)}. "
-            f"The files as found are checkpoint {session.run.id}@{session.seq - 1}."
-        )
+        if undone := without_spared(session, to_undo):
+            warn(
+                f"{tools} did not finish, so these paths were put back: {name_some(undone)}. "
+                f"The files as found are checkpoint {session.run.id}@{session.seq - 1}."
+            )
     else:
         _keep_files(session, found, tools, why)
 

@@ -4,25 +4,47 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from waypost._base.errors import UsageError
+from waypost._base.errors import StoreDamaged, UsageError, warn
 from waypost._base.secrets import Secrets
+from waypost._journal.extensions import plugged_in
 from waypost._journal.fold import Fold
-from waypost._journal.reader import Journal
+from waypost._journal.reader import Journal, Span
 from waypost._storage import Storage
 from waypost._storage.blobs import Batch
 from waypost._storage.catalog import Point, RunRow
-from waypost._workspace import trees
+from waypost._storage.folder import workspace_name
+from waypost._workspace import stamp_cache, trees
 from waypost._workspace.files import SECRET
 from waypost._workspace.workspace import Workspace
 
 
 def made_folder(storage: Storage, run: RunRow) -> Path:
     """Where a run that has files but was given no folder gets one."""
-    return storage.folder / "workspaces" / f"{run.id[:40]}-{run.number}"
+    return storage.folder / "workspaces" / workspace_name(run.id, run.number)
+
+
+def own_folder(storage: Storage, run: RunRow) -> Path | None:
+    """The run's `made_folder`, if there is one and the journal shows that waypost made it."""
+    made = made_folder(storage, run)
+    if not made.is_dir() or made.is_symlink():
+        return None
+    try:
+        for record in Journal(storage.catalog).records(Span(run.number, 1, storage.catalog.head(run.number))):
+            if record.setup and plugged_in("folder_policy", record.setup):  # it makes the folder before it journals it
+                return made
+            if record.folder and record.folder.path.endswith(f"/workspaces/{made.name}"):
+                return None if record.kind == "create" else made  # a run that starts in a folder was given it
+    except StoreDamaged:
+        warn(f"Kept {made}: run {run.id} is damaged, so whose folder that is cannot be told. Remove it by hand.")
+    return None
 
 
 def cache_file(storage: Storage, run: int) -> Path:
     return storage.folder / "stamps" / str(run)
+
+
+def remove_cache(storage: Storage, run: int) -> None:
+    stamp_cache.remove(cache_file(storage, run))
 
 
 def sandbox_home(storage: Storage) -> Path:

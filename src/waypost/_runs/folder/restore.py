@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from waypost._base.errors import WaypostError, warn
+from waypost._base.errors import StoreDamaged, WaypostError, warn
 from waypost._base.machine import folder_identity
 from waypost._base.text import name_some
+from waypost._journal.reader import Journal
 from waypost._runs.folder.beside_files import git_work_during_restore, move_worktree, order_files
 from waypost._runs.folder.places import open_workspace
 from waypost._runs.folder.policy import FolderPolicy
 from waypost._runs.folder.rehome import sparing_git
 from waypost._runs.session.session import Session
+from waypost._runtimes.folders import beneath
+from waypost._storage import Storage
+from waypost._storage.catalog import RunRow
 from waypost._workspace import trees
+from waypost._workspace.databases import main_file
 from waypost._workspace.guard import Guard
 from waypost._workspace.restore import PARTIAL, check_blobs, restore
 
@@ -24,6 +30,18 @@ class Donor:
     """A memo of the session: a folder that a restore may take reflinks from."""
 
     path: Path | None = None
+
+
+class _Spared:
+    """A memo of the session: the paths that its last restore left alone."""
+
+    paths: frozenset[bytes] = frozenset()
+
+
+def without_spared(session: Session, names: list[str]) -> list[str]:
+    """Of the paths that the last restore was to put back, those that it did."""
+    spared = session.memos[_Spared].paths
+    return [name for name in names if spared.isdisjoint({os.fsencode(name), main_file(os.fsencode(name))})]
 
 
 def put_back(session: Session, found: bytes, target: bytes, reason: str, *, was_empty: bool = False) -> bytes:
@@ -53,6 +71,7 @@ def complete_restore(session: Session) -> bytes:
     except BaseException:
         session.closed = True  # no checkpoint may take the half-restored folder for the run's files
         raise
+    session.memos[_Spared].paths = frozenset(guard.spared())
     session.draft.set_restoring(None)
     session.commit("restored", files=False, reason=_tell_of_spared(session, guard))
     return workspace.latest
@@ -132,3 +151,17 @@ def finish_untouched_restore(session: Session) -> None:
     session.workspace = open_workspace(session.storage, session.run, session.fold, path, session.batch, session.secrets)
     source, target = ends
     finish_restore(session, source, session.workspace.snapshot(), target, overrule=False)
+
+
+def remove_partial_files(storage: Storage, run: RunRow) -> None:
+    """Remove the half-written file of a killed restore that will now never be finished. The caller owns the run."""
+    journal = Journal(storage.catalog)
+    with contextlib.suppress(StoreDamaged):  # a damaged run must still be deletable
+        fold = journal.fold(journal.locate(run, None))
+        if not (fold.folder and fold.progress.restoring):
+            return
+        root = Path(fold.folder.path)
+        folders = {os.path.dirname(change.name) for change in trees.changes(storage.blobs, *fold.progress.restoring)}
+        for folder in folders:
+            with contextlib.suppress(OSError), beneath(root, folder) as at:
+                os.unlink(PARTIAL, dir_fd=at)
