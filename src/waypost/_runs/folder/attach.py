@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from waypost._base.errors import WaypostError, warn
+from waypost._base.errors import StoreDamaged, WaypostError, warn
 from waypost._base.machine import boot_id, folder_identity
 from waypost._base.text import name_some
 from waypost._journal.records import Folder, Pending
@@ -25,6 +25,7 @@ from waypost._runs.harness import harness
 from waypost._runs.session.session import Session
 from waypost._storage.leases import HEARTBEAT_SECONDS
 from waypost._workspace import trees
+from waypost._workspace.restore import check_blobs
 from waypost._workspace.scan import IGNORED, SPECIAL
 from waypost._workspace.workspace import checked_folder
 
@@ -224,7 +225,11 @@ _HANDLERS: dict[_Case, Callable[[Session, _Finding], _Finding]] = {
 def _target(session: Session, finding: _Finding) -> bytes:
     tree = finding.expected
     if not finding.was:
-        tree = for_first_folder(session, tree, Path(finding.here.path))
+        try:
+            tree = for_first_folder(session, tree, Path(finding.here.path))
+        except StoreDamaged:
+            check_blobs(session.batch, finding.found, tree)  # its error names the file
+            raise
     return sparing_git(session, finding.found, tree)
 
 
