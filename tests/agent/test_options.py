@@ -92,7 +92,7 @@ def test_approvals_are_asked_for_in_place(store):
 def test_a_model_that_repeats_itself_is_told_and_then_paused(store):
     look = waypost.tool(effect="read", name="look")(lambda: "nothing")
     agent = Agent(ScriptedModel(lambda prompt: Reply(calls=[("look", {})])), tools=[look], store=store)
-    for turns in (8, 16):
+    for turns in (12, 24):
         with pytest.raises(RunPaused, match=f"same result, {turns} times"):
             agent.run("r", goal="Look.")
     messages = store.read("r").messages

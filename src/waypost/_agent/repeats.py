@@ -12,7 +12,7 @@ from waypost._journal.records import MODEL, TOOL, USER
 from waypost._runs.session.session import Session
 
 TOLD_AT = 4
-PAUSED_AT = 8
+PAUSED_AT = 12  # a short wait for a job, by polling, must not end in a pause
 
 
 def check_for_repeats(session: Session) -> None:
