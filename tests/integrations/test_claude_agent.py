@@ -64,3 +64,14 @@ def test_claude_code_has_its_shell_changes_snapshotted_and_resumes_from_the_stor
     assert asyncio.run(ask("Once more.", resume=id)).result == "I remember 2 replies."
     assert (workspace / "notes.txt").read_text() == "new\n"
     assert store.read(id).turn == 3
+
+
+def test_a_refusal_does_not_leave_the_run_done(store):
+    statuses = []
+    for stop in ("refusal", "end_turn"):
+        message = {"id": stop, "role": "assistant", "content": [{"type": "text", "text": "No."}], "stop_reason": stop}
+        entry = {"type": "assistant", "uuid": stop, "message": message}
+        with WaypostSessionStore(store) as sessions:
+            asyncio.run(sessions.append({"project_key": "p", "session_id": "s"}, [entry]))
+        statuses.append(store.read("s").status)
+    assert statuses == ["failed", "done"]

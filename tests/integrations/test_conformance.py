@@ -11,7 +11,7 @@ import pytest
 import waypost
 import waypost.integrations
 from support.drivers import DRIVERS, RUN, current_key
-from support.server import Failure, unpaired
+from support.server import FORMS, Failure, refusing, unpaired
 from waypost.testing import Reply
 
 # Each other module of waypost.integrations must have a driver.
@@ -143,3 +143,27 @@ def test_after_a_rewind_a_repeat_is_held(drive, model, store):
     drive(pay)
     store.rewind(RUN, "turn:0")
     assert (held(drive, pay).status, len(keys)) == ("repeat", 1)
+
+
+@pytest.mark.parametrize("effect", ["read", "external"])
+@pytest.mark.parametrize(
+    "halt", [waypost.RunPaused("At its budget."), waypost.RunWaiting("inner", [])], ids=["pause", "hold"]
+)
+def test_a_hold_or_a_pause_gets_out_of_any_tool(halt, effect, drive, model, store):
+    pay, keys = payer(halt)
+    with pytest.raises(type(halt)):
+        drive(pay, effects={"pay": effect})
+    assert (len(keys), len(model.requests)) == (1, 1)
+    assert store.read(RUN).status != "done"
+
+
+def test_a_refusal_does_not_leave_the_run_done(drive, serve, store, monkeypatch):
+    for path in ("/v1/chat/completions", "/v1/responses"):
+        monkeypatch.setitem(FORMS, path, refusing(FORMS[path]))
+    serve(pay_then_report)
+    pay, keys = payer()
+    for _ in range(2):
+        with pytest.raises(Exception, match=r"(?i)refus|declin|filter"):
+            drive(pay)
+        store.run(RUN).close()
+        assert (store.read(RUN).status != "done", len(keys)) == (True, 1)

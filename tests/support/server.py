@@ -211,3 +211,20 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header(name, str(value))
         self.end_headers()
         self.wfile.write(text.encode())
+
+
+def refusing(form):
+    """One of OpenAI's forms, in which each text is a refusal."""
+
+    def refuse(reply, *args):
+        whole, events, last = form(reply, *args)
+        if not reply.text:
+            return whole, events, last
+        if form is chat_form:
+            refusal = {"role": "assistant", "content": None, "refusal": "I refuse."}
+            whole["choices"][0]["message"] = events[0]["choices"][0]["delta"] = refusal
+            return whole, events, last
+        whole["output"][-1]["content"] = [{"type": "refusal", "refusal": "I refuse."}]
+        return whole, [], last
+
+    return refuse

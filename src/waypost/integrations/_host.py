@@ -188,10 +188,15 @@ class Host:
             reply = replace(reply, input_tokens=0, output_tokens=0)
         elif not (reply.input_tokens or reply.output_tokens):
             draft.count_unpriced(reply.model)
+        draft.set_setback()
         draft.add_reply(reply, name=name, signed=False)
         draft.change_setup(dialect=reply.dialect)
         if reply.model:
             draft.set_version("model", reply.model)
+
+    def stage_refusal(self) -> None:
+        """The reply just staged is a refusal, and so no answer: it cannot make the run `done`."""
+        self.session.draft.set_setback("refused", 1)
 
     def stage_message(self, message: dict[str, Any]) -> None:
         """The user's words, or a result that the framework made itself. One that answers no open call is known."""

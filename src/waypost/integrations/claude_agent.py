@@ -85,6 +85,8 @@ class _Mirror(Host):
         """The last entries come after the hook that paused the agent."""
         if self.is_working:
             return "active"
+        if self.session.fold.progress.setback:
+            return "failed"
         return "paused" if self.session.fold.progress.status == "paused" else None
 
     def _count(self, message: dict[str, Any]) -> None:
@@ -126,6 +128,9 @@ class _Mirror(Host):
                 reply = Reply([{"role": "assistant", "content": blocks}], "anthropic", "", 0, 0)
                 draft.add_reply(reply, name="", continues=is_begun, signed=False)
             draft.set_version("model", str(message.get("model")))
+            draft.set_setback()
+        if message.get("stop_reason") == "refusal":
+            self.stage_refusal()
 
     def remove(self, subpath: str) -> None:
         self.note(subpath=subpath)
@@ -233,7 +238,8 @@ class WaypostSessionStore:
             if session.fold.progress.tree != session.snapshot() or name != "PreToolUse":
                 when = _WHEN.get(name, "after")
                 reason = f"{when} {event.get('tool_name', '')}".strip()
-                status: Status = "done" if name == "Stop" else "active"
+                ending: Status = "failed" if session.fold.progress.setback else "done"
+                status: Status = ending if name == "Stop" else "active"
                 session.commit("checkpoint", files=False, status=status, reason=reason)
             reason_to_stop = mirror.reason_to_stop() if name in _BEFORE_A_REQUEST else ""
             if reason_to_stop:

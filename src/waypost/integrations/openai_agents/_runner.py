@@ -15,6 +15,9 @@ from typing import Any
 
 from agents import (
     Agent,
+    FunctionTool,
+    ItemHelpers,
+    MaxTurnsExceeded,
     Model,
     ModelBehaviorError,
     ModelResponse,
@@ -28,13 +31,15 @@ from agents import (
 from agents.models import get_default_model
 from agents.models.multi_provider import MultiProvider
 from agents.result import RunResultBase
-from agents.run_config import CallModelData, ModelInputData
+from agents.run_config import DEFAULT_MAX_TURNS, CallModelData, ModelInputData
+from agents.usage import deserialize_usage, serialize_usage
 from openai._models import construct_type
 from openai.types.responses import ResponseOutputItem, ResponseStreamEvent
 
 from waypost._base.errors import UsageError, WaypostError, warn
-from waypost._dialects import Reply, ToolCall, answered, calls_in, plain, text_of, user_message
+from waypost._dialects import Reply, ToolCall, answered, calls_in, is_from_model, plain, text_of, user_message
 from waypost._dialects.blocks import count_at, kind_of
+from waypost._effects.invoke import halt_in
 from waypost._effects.results import as_data
 from waypost._runs.calls.async_drive import off_loop
 from waypost._runs.calls.other_branches import tell_of_other_branches
@@ -43,8 +48,8 @@ from waypost._runs.session.driver import Driver
 from waypost._runs.session.events import tell
 from waypost.integrations._calls import Effects, declared
 from waypost.integrations._host import Host, hosting, name_for
-from waypost.integrations.openai_agents._session import WaypostSession, host_for, items_of
-from waypost.integrations.openai_agents._tools import Guard
+from waypost.integrations.openai_agents._session import WaypostSession, host_for, items_of, place_of_result
+from waypost.integrations.openai_agents._tools import Guard, output_item
 
 _SERVER_SIDE = ("previous_response_id", "auto_previous_response_id", "conversation_id")
 _Play = Callable[..., Awaitable[RunResultBase]]  # runs the Runner to its end, with or without streaming
@@ -94,6 +99,10 @@ def _as_reply(items: list[Any], model: str, usage: Usage) -> Reply:
     return Reply(items, "openai-responses", model, usage.input_tokens, usage.output_tokens, priced_usage=priced)
 
 
+def _is_refusal(response: ModelResponse) -> bool:
+    return any(map(ItemHelpers.extract_refusal, response.output))
+
+
 class _Turns:
     """One input and the turns that answer it."""
 
@@ -107,6 +116,9 @@ class _Turns:
         self._replays = False
         self._has_reply = False  # the Runner is acting on one
         self._made: list[ToolCall] = []  # the calls of the latest reply
+        self._max_turns: int | None = options.pop("max_turns", DEFAULT_MAX_TURNS)
+        self._checks_input = False  # input guardrails have yet to pass it
+        self._usage: Usage | None = None  # the count that the Runner keeps
 
     def send(self, items: list[Any]) -> bool:
         """False if the input had been sent and the run has nothing left to do."""
@@ -114,15 +126,63 @@ class _Turns:
         with host.lock:
             if any(note.get("key") == self._key for note in host.notes()):
                 return host.session.fold.progress.status != "done"
+            history = list(items_of(host.session.fold).values())
+            if any(map(is_from_model, history)) and items[: len(history)] == history:  # from `to_input_list()`
+                items = items[len(history) :]
             host.close_reply()
             host.session.draft.deliver()
-            append(host.session, tuple(items))
+            if items:
+                append(host.session, tuple(items))
             host.note(key=self._key)
             host.commit("message", status="active")
             return True
 
+    def _notes(self) -> list[dict[str, Any]]:
+        return [note for note in self._host.notes() if note.get("key") == self._key]
+
     def _last_note(self) -> dict[str, Any]:
-        return [note for note in self._host.notes() if note.get("key") == self._key][-1]
+        return self._notes()[-1]
+
+    def _passes(self) -> list[dict[str, Any]]:
+        """The notes that `keep_pass` has made for this input."""
+        return [note for note in self._host.notes() if note.get("input") == self._key]
+
+    def is_latest(self) -> bool:
+        """False if another input has been sent since."""
+        keys: list[str] = [note["key"] for note in self._host.notes() if "key" in note]
+        return keys[-1] == self._key
+
+    def _turns_left(self) -> int | None:
+        """The Runner's `max_turns`, in which a reply that is replayed counts once more."""
+        if self._replays and any(note["is_answer"] for note in self._passes()):
+            return 1  # an error handler may have answered, and the model must not go on from there
+        if self._max_turns is None:
+            return None
+        notes = self._notes()
+        used = sum("reply" in note for note in notes) - sum("removed" in note for note in notes)
+        if self._replays:
+            return max(self._max_turns - used, 0) + 1
+        return max(self._max_turns - used, 0)
+
+    def count_earlier_usage(self, usage: Usage) -> None:
+        """Each Runner starts its count at nothing."""
+        if usage is not self._usage:
+            earlier = [note["usage"] for note in self._notes() if "usage" in note]
+            if self._usage is not None:
+                usage.add(self._usage)
+            elif earlier:
+                usage.add(deserialize_usage(earlier[-1]))
+            self._usage = usage
+
+    def _skip_passed_input_guardrails(self, agent: Agent[Any]) -> None:
+        """Each Runner would take the history for a new input, and check it with the guardrails of its first agent."""
+        has_guardrails = bool(agent.input_guardrails or self._config.input_guardrails)
+        has_gone_on = bool(self._passes()) or len({note.get("agent") for note in self._notes()} - {None}) > 1
+        self._checks_input = has_guardrails and not has_gone_on
+        is_after_a_reply = any("reply" in note for note in self._notes()) and not self._replays
+        if (has_gone_on or is_after_a_reply) and not self._config.run_handoff_input_guardrails:
+            agent.input_guardrails = []
+            self._config = dataclasses.replace(self._config, input_guardrails=None)
 
     async def finish(self, agent: Agent[Any]) -> RunResultBase:
         fold = self._host.session.fold
@@ -172,6 +232,7 @@ class _Turns:
             asked += 1
             if asked > 1:
                 await off_loop(lambda: self.keep_results(data.model_data.input))
+                await off_loop(self.keep_pass)
             if self._replays:
                 if asked > 1:
                     raise _CaughtUp(data.agent)
@@ -180,11 +241,18 @@ class _Turns:
             filtered = theirs(data) if theirs else data.model_data
             return filtered if isinstance(filtered, ModelInputData) else await filtered
 
+        self._skip_passed_input_guardrails(agent)
         config = dataclasses.replace(self._config, call_model_input_filter=before_model, **changes)
         options: dict[str, Any] = self._options | {"hooks": _Hooks(self, self._options.get("hooks") or RunHooks())}
         try:
-            return await self._play(agent, items, run_config=config, **options)
+            return await self._play(agent, items, run_config=config, max_turns=self._turns_left(), **options)
+        except MaxTurnsExceeded as error:
+            error.message = f"Max turns ({self._max_turns}) exceeded"  # not those that were left
+            error.args = (error.message,)
+            raise
         except Exception as error:
+            if halt := halt_in(error):
+                raise halt from None
             if isinstance(error.__cause__, WaypostError):  # the SDK wraps what a tool raises
                 raise error.__cause__ from None
             if isinstance(error, ModelBehaviorError) and self._has_reply:
@@ -214,7 +282,34 @@ class _Turns:
                     if result and result.native and place not in kept:
                         host.note(place=place, output=result.native)
 
-    def keep_reply(self, agent: Agent[Any], response: ModelResponse) -> None:
+    def keep_output(self, provider_id: str, output: Any) -> None:
+        """A tool's guardrails have passed its result, or put `output` in its place."""
+        with self._host.lock:
+            fold = self._host.session.fold
+            place = place_of_result(fold, provider_id, self._last_note()["span"][1])
+            kept = [note["output"] for note in self._host.notes() if note.get("place") == place and "output" in note]
+            if place is not None and kept[-1:] != [output]:
+                self._host.note(place=place, output=output)
+
+    def keep_pass(self, *, is_answer: bool = False) -> None:
+        """The Runner has gone past the latest reply, or has answered with it, so its guardrails have passed."""
+        with self._host.lock:
+            last = self._last_note()
+            if "reply" not in last:
+                return
+            is_needed = last.get("guarded") or self._checks_input or (is_answer and self._made)
+            note = {"passed": last["reply"], "input": self._key, "is_answer": is_answer}
+            if is_needed and note not in self._passes():
+                self._host.note(**note)
+            self._checks_input = False
+
+    def _may_be_withheld(self, agent: Agent[Any], items: list[Any]) -> bool:
+        checks_output = bool(agent.output_guardrails or self._config.output_guardrails)
+        if any(map(calls_in, items)):
+            return checks_output and agent.tool_use_behavior != "run_llm_again"
+        return checks_output or self._checks_input
+
+    def keep_reply(self, agent: Agent[Any], response: ModelResponse, usage: Usage) -> None:
         self._has_reply = True
         if self._replays:
             return
@@ -222,27 +317,42 @@ class _Turns:
         name = os.urandom(6).hex()
         items = as_data(response.to_input_items())
         reply = _as_reply(items, _model_name(agent, self._config), response.usage)
+        totals = serialize_usage(dataclasses.replace(usage, request_usage_entries=[]))
+        is_guarded = self._may_be_withheld(agent, items)
         with host.lock:
             start = len(host.session.fold.messages)
             host.stage_reply(name, reply)
+            if _is_refusal(response):
+                host.stage_refusal()
             tell("reply", host.session, reply)
-            host.note(key=self._key, reply=name, agent=agent.name, span=[start, start + len(items)])
-            host.commit()
+            span = [start, start + len(items)]
+            host.note(key=self._key, reply=name, agent=agent.name, span=span, usage=totals, guarded=is_guarded)
+            host.commit(status="active" if is_guarded else None)
         self._expect(name, items)
 
 
 class _Hooks(RunHooks[Any]):
-    """The user's hooks, after the journal has each reply."""
+    """The user's hooks, each after ours."""
 
     def __init__(self, turns: _Turns, theirs: RunHooks[Any]) -> None:
         self._turns = turns
         self._theirs = theirs
         for name in dir(RunHooks):
-            if name.startswith("on_") and name != "on_llm_end":
+            if name.startswith("on_") and name not in vars(_Hooks):
                 setattr(self, name, getattr(theirs, name))
 
+    async def on_agent_start(self, context: Any, agent: Agent[Any]) -> None:
+        self._turns.count_earlier_usage(context.usage)
+        await self._theirs.on_agent_start(context, agent)
+
+    async def on_tool_end(self, context: Any, agent: Agent[Any], tool: Any, result: Any) -> None:
+        if isinstance(tool, FunctionTool) and tool.tool_output_guardrails:
+            output = as_data(output_item(tool, result)["output"])
+            await off_loop(lambda: self._turns.keep_output(context.tool_call_id, output))
+        await self._theirs.on_tool_end(context, agent, tool, result)
+
     async def on_llm_end(self, context: Any, agent: Agent[Any], response: ModelResponse) -> None:
-        await off_loop(lambda: self._turns.keep_reply(agent, response))
+        await off_loop(lambda: self._turns.keep_reply(agent, response, context.usage))
         await self._theirs.on_llm_end(context, agent, response)
 
 
@@ -294,7 +404,7 @@ async def answer(
     items = [user_message(input)] if isinstance(input, str) else plain(input)
     async with hosting(lambda: host_for(session)) as host:
         host.session.memos[Driver].shown_characters = sys.maxsize  # after a restart the model sees what it saw before
-        guard = Guard(host, known)
+        guard = Guard(host, known, config)
         turns = _Turns(host, guard, name_for(items if key is None else key), options | {"run_config": config}, play)
         if not await off_loop(lambda: turns.send(items)) and key is None:
             warn(f"Run {session.session_id} has answered this input before. To send it again, pass a new key=.")
@@ -306,8 +416,14 @@ async def answer(
 
 
 def _end(host: Host, turns: _Turns, result: RunResultBase) -> None:
+    if asking := getattr(result, "interruptions", None):
+        raise UsageError(
+            f"{asking[0].name} asks for an approval that waypost cannot keep. Give its HostedMCPTool an "
+            "on_approval_request, or connect to the server with `mcp_servers`."
+        )
     turns.keep_results(result.to_input_list())
+    turns.keep_pass(is_answer=True)
     with host.lock:
-        finished = not (host.session.draft.open_calls or host.session.fold.progress.pending)
+        finished = turns.is_latest() and not (host.session.draft.open_calls or host.session.fold.progress.pending)
         if finished and (not host.session.draft.is_empty() or host.session.fold.progress.status != "done"):
             host.commit(status="done")

@@ -8,6 +8,7 @@ from typing import Any, TypeVar, Unpack
 from agents import SessionSettings, TResponseInputItem
 
 from waypost._base.errors import UsageError
+from waypost._dialects import answered, calls_in
 from waypost._journal.fold import Fold
 from waypost._journal.notes import private_data
 from waypost._runs.calls.async_drive import off_loop
@@ -18,18 +19,49 @@ from waypost.integrations._pool import read_fold
 
 T = TypeVar("T")
 FRAMEWORK = "openai-agents"
+_WITHHELD = "This result is withheld, because it has not passed a guardrail. The call may have taken effect."
 
 
 def items_of(fold: Fold) -> dict[int, Any]:
-    """By their place in the run's messages. Those that were popped or cleared stay only in the journal."""
+    """The history, by each item's place in the run's messages.
+
+    What was popped or cleared, or has not passed its guardrails, stays only in the journal.
+    """
     items = dict(enumerate(fold.messages))
-    for note in private_data(fold.notes, FRAMEWORK):
+    notes = private_data(fold.notes, FRAMEWORK)
+    for note in notes:
         for place in range(*note.get("removed", [0])):
             items.pop(place, None)
-        place = note.get("place", -1)
-        if place in items:  # a result with images or files, of which the message has the text
-            items[place] = items[place] | {"output": note["output"]}
+        if "withheld" in note:
+            _set_output(items, place_of_result(fold, note["withheld"], note["after"]), _WITHHELD)
+        if "place" in note:  # what a guardrail let through, or a result with images or files
+            _set_output(items, note["place"], note["output"])
+    passed = {note.get("passed") for note in notes}
+    for note in notes:
+        if note.get("guarded") and note["reply"] not in passed:
+            _withhold_answer(items, fold, *note["span"])
     return items
+
+
+def place_of_result(fold: Fold, provider_id: str | None, start: int) -> int | None:
+    """Where the first result for that call is, from `start` on."""
+    places = range(start, len(fold.messages))
+    return next((place for place in places if provider_id in answered(fold.messages[place])), None)
+
+
+def _set_output(items: dict[int, Any], place: int | None, output: Any) -> None:
+    if place is not None and place in items:
+        items[place] = items[place] | {"output": output}
+
+
+def _withhold_answer(items: dict[int, Any], fold: Fold, start: int, stop: int) -> None:
+    """The answer is the reply itself or, for an agent that stops at a tool, that tool's result."""
+    calls = [call for item in fold.messages[start:stop] for call in calls_in(item)]
+    for call in calls:
+        _set_output(items, place_of_result(fold, call.provider_id, stop), _WITHHELD)
+    if not calls:
+        for place in range(start, stop):
+            items.pop(place, None)
 
 
 def host_for(session: WaypostSession) -> Host:
