@@ -192,10 +192,19 @@ def test_max_turns_counts_across_restarts_and_a_handlers_answer_is_final(ask, se
 def test_an_input_made_of_an_earlier_result_is_known_after_a_restart(ask, serve):
     def script(prompt):
         is_answered = prompt.messages[-1].get("type") == "function_call_output"
-        return "Paid." if is_answered else Reply("Paying.", [("pay", {"amount": 7})])
+        return "Paid." if is_answered else Reply("Paying.", [("look", {}), ("pay", {"amount": 7})])
+
+    @function_tool
+    async def look() -> str:
+        """A read that ends after the payment that follows it."""
+        while len(paid) < len(server.requests) / 2:
+            await asyncio.sleep(0.01)
+        await asyncio.sleep(0.1)
+        return "seen"
 
     server = serve(script)
-    agent = Agent(name="a", model="m", tools=[payer(paid := [])])
+    agent = Agent(name="a", model="m", tools=[look, payer(paid := [])])
     for _ in range(2):
-        ask(agent, [*ask(agent).to_input_list(), {"role": "user", "content": "Once more."}])
+        history = ask(agent, effects={"look": "read"}).to_input_list()
+        ask(agent, [*history, {"role": "user", "content": "Once more."}], effects={"look": "read"})
     assert (paid, len(server.requests)) == ([7, 7], 4)

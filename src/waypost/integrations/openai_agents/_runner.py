@@ -8,6 +8,7 @@ recorded result or is recovered.
 from __future__ import annotations
 
 import dataclasses
+import json
 import os
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -103,6 +104,13 @@ def _is_refusal(response: ModelResponse) -> bool:
     return any(map(ItemHelpers.extract_refusal, response.output))
 
 
+def _outline(items: list[Any]) -> list[str]:
+    """The same for a history from the Runner and from the journal, which order results and fields differently."""
+    results = [json.dumps(as_data(item), sort_keys=True) for item in items if answered(item)]
+    others = [json.dumps(as_data(item), sort_keys=True) for item in items if not answered(item)]
+    return others + sorted(results)
+
+
 class _Turns:
     """One input and the turns that answer it."""
 
@@ -127,8 +135,8 @@ class _Turns:
             if any(note.get("key") == self._key for note in host.notes()):
                 return host.session.fold.progress.status != "done"
             history = list(items_of(host.session.fold).values())
-            if any(map(is_from_model, history)) and items[: len(history)] == history:  # from `to_input_list()`
-                items = items[len(history) :]
+            if any(map(is_from_model, history)) and _outline(items[: len(history)]) == _outline(history):
+                items = items[len(history) :]  # it began with `to_input_list()`
             host.close_reply()
             host.session.draft.deliver()
             if items:
@@ -405,7 +413,7 @@ async def answer(
     async with hosting(lambda: host_for(session)) as host:
         host.session.memos[Driver].shown_characters = sys.maxsize  # after a restart the model sees what it saw before
         guard = Guard(host, known, config)
-        turns = _Turns(host, guard, name_for(items if key is None else key), options | {"run_config": config}, play)
+        turns = _Turns(host, guard, _name_input(host, items, key), options | {"run_config": config}, play)
         if not await off_loop(lambda: turns.send(items)) and key is None:
             warn(f"Run {session.session_id} has answered this input before. To send it again, pass a new key=.")
         result = await turns.finish(guard.agent(agent))
@@ -413,6 +421,16 @@ async def answer(
     original = guard.originals.get(id(result.last_agent), result.last_agent)
     setattr(result, "_last_agent" if isinstance(result, RunResult) else "current_agent", original)
     return result
+
+
+def _name_input(host: Host, items: list[Any], key: str | None) -> str:
+    if key is not None:
+        return name_for(key)
+    as_given = name_for(items)
+    is_stored = any(note.get("key") == as_given for note in host.notes())  # as earlier releases named every input
+    if is_stored or not any(map(answered, items)):
+        return as_given
+    return name_for(_outline(items))
 
 
 def _end(host: Host, turns: _Turns, result: RunResultBase) -> None:
