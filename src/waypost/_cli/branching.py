@@ -48,7 +48,7 @@ def rewind(
         if planned and may_ask and (force or not planned.unsaved):
             _ask_about_others(planned)
         seq = opened.rewind(id, to, force=force, only=only, seen=seen)
-        rewound = next(c for c in reversed(opened.log(id, after=seq - 2)) if c.kind == "rewind")
+        rewound = next(c for c in reversed(opened.log(id, after=seq - 3)) if c.kind == "rewind")
     if json and planned:
         say_json({"id": id, "seq": seq, "turn": rewound.turn, "undo": rewound.seq - 1, "others": planned.others})
     else:

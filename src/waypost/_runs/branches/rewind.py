@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from waypost._base.errors import RunNotFound, UnsavedChanges, UsageError, warn
 from waypost._base.text import name_some
 from waypost._journal.fold import branched
-from waypost._runs.branches.others import describe_work, others_work
+from waypost._runs.branches.others import OthersWork, describe_work, others_work
 from waypost._runs.branches.plan import FolderNow, RewindPlan, check_only, find_target, plan_rewind
 from waypost._runs.folder.beside_files import linked_worktree
 from waypost._runs.folder.policy import FolderPolicy
@@ -36,7 +36,7 @@ def rewind(session: Session, to: int | str, *, force: bool, only: Only) -> int:
     if plan.present and plan.tree:
         check_blobs(session.batch, plan.present, plan.tree)
     others = others_work(session.storage, session.batch, session.head, session.fold.setup, plan)
-    _save_what_is_found(session, plan)
+    _save_what_is_found(session, plan, others)
     for work in others:
         warn(f"This rewind takes back {describe_work(work)}. Checkpoint {session.run.id}@{session.seq} holds it.")
     stage_rewind(session, plan)
@@ -44,9 +44,13 @@ def rewind(session: Session, to: int | str, *, force: bool, only: Only) -> int:
     return session.seq
 
 
-def _save_what_is_found(session: Session, plan: RewindPlan) -> None:
-    """Git's housekeeping needs no force, but it is saved like the rest."""
+def _save_what_is_found(session: Session, plan: RewindPlan, others: list[OthersWork]) -> None:
+    """Git's housekeeping needs no force, but it is saved like the rest.
+
+    Others' work is saved again even if the last checkpoint holds it, because retention spares only this kind.
+    """
     changed = plan.unsaved or trees.changed_names(session.batch, session.fold.progress.tree, plan.present)
+    changed = changed or [path for work in others for path in work.paths]
     session.draft.set_tree(plan.present)
     is_git_unrecorded = plan.worktree.target is not None and session.fold.progress.worktree is None
     if changed or is_git_unrecorded or not session.draft.is_empty():
@@ -114,6 +118,8 @@ def apply_rewind(session: Session, plan: RewindPlan, reason: str) -> None:
     elif plan.only != "conversation":
         session.memos[FolderPolicy].end_runtime(session)
     if IGNORE_FILE in plan.restored:
+        # No other checkpoint may ever hold those files, and retention spares only this kind.
+        session.commit("found", files=False, reason=f"saved what {IGNORE_FILE} no longer lists")
         warn(
             f"{IGNORE_FILE} was rewound too. What it no longer lists was spared this time, "
             "but is now saved and rewound like any other file. List again what must be left alone."
