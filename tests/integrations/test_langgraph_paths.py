@@ -28,7 +28,7 @@ from pydantic import TypeAdapter
 
 import waypost
 from waypost.integrations.langgraph import WaypostMiddleware, WaypostSaver, _thread
-from waypost.testing import Reply
+from waypost.testing import Prompt, Reply
 
 CONFIG = {"configurable": {"thread_id": "t"}}
 GO = {"messages": ["go"]}
@@ -333,6 +333,42 @@ def test_the_manuals_deep_agent_recovers_its_sub_agents_call(serve, store, saver
     store.resolve("t", hold.id, done="paid", wait=30)
     answer = invoke(deep_agent(saver, bank), None)["messages"][-1].text
     assert (hold.tool, answer, bank.payments, len(server.requests)) == ("pay", "paid", 1, 4)
+
+
+def delegate_until_paid(prompt):
+    if "task" not in prompt.tools:
+        return "over" if prompt.results else PAY
+    return "over" if "over" in prompt.results else delegate_and_pay(Prompt([], prompt.tools))
+
+
+def test_new_input_does_not_get_past_a_sub_agents_call(serve, store, saver):
+    server = serve(delegate_until_paid)
+    bank = Bank(TimeoutError())
+    agent = deep_agent(saver, bank)
+    doubt = hold_of(agent, GO)
+    assert hold_of(agent, {"messages": ["well?"]}).id == doubt.id
+    assert len(server.requests) == 2
+    store.resolve("t", doubt.id, done="paid", wait=30)
+    assert (hold_of(agent, None).status, bank.payments) == ("repeat", 1)
+
+
+def test_a_sub_agent_that_fails_after_it_has_paid_does_not_pay_again(serve, saver):
+    class FailsAfterATool(AgentMiddleware):
+        def before_model(self, state, runtime):
+            if state["messages"][-1].type == "tool":
+                raise ConnectionError("the provider is down")
+
+    serve(delegate_until_paid)
+    bank = Bank()
+    ledger = WaypostMiddleware(effects={"task": "read"})
+    inner = create_agent("openai:m", [bank.pay], middleware=[FailsAfterATool(), ledger])
+
+    def task(description: str, subagent_type: str):
+        """Delegate."""
+        return inner.invoke(GO)["messages"][-1].text
+
+    outer = create_agent("openai:m", [task], middleware=[ledger], checkpointer=saver)
+    assert (hold_of(outer, GO).status, bank.payments) == ("repeat", 1)
 
 
 def test_a_deep_agent_is_told_what_came_of_a_call_that_new_input_dropped(serve, store, saver):

@@ -109,7 +109,7 @@ class _ToolCall(FrameworkCall):
         self._call = ToolCall(id, wanted["id"], wanted["name"], wanted["args"], "openai")
         if effect in OUTSIDE:
             is_nested = is_functional or len(self.config["checkpoint_map"]) > 1
-            thread.check_input(self._call, effect, is_nested=is_nested)
+            thread.check_input(self._call, effect, self.config["checkpoint_ns"], is_nested=is_nested)
         return self._call
 
     def run(self) -> str:
@@ -139,6 +139,8 @@ class _ToolCall(FrameworkCall):
         return _text_of(answer)
 
     def answer(self, result: Result) -> Answer:
+        if not result.done:
+            self._thread.drop_work_under(self.config["checkpoint_ns"])
         if self._answer is None and result.native:
             kind, data, for_parent = result.native
             self._answer = (self.saver.serde.loads_typed((kind, data)), for_parent)
@@ -186,7 +188,7 @@ class WaypostMiddleware(AgentMiddleware[Any, Any, Any]):
         with bubbling_up(), threads_of(_saver(config)).use_thread(config["thread_id"]) as thread:
             if recorded := _recorded_answer(thread, request, config):
                 return recorded
-            return _heard(thread, handler(_with_every_result(thread, request, self._effects)))
+            return _heard(thread, handler(_with_every_result(thread, request, self._effects, config)))
 
     async def awrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]]
@@ -199,7 +201,7 @@ class WaypostMiddleware(AgentMiddleware[Any, Any, Any]):
                     recorded = await in_thread(_recorded_answer, thread, request, config)
                     if recorded:
                         return recorded
-                whole = await off_loop(lambda: _with_every_result(thread, request, self._effects))
+                whole = await off_loop(lambda: _with_every_result(thread, request, self._effects, config))
                 return _heard(thread, await handler(whole))
 
 
@@ -230,10 +232,11 @@ def _heard(thread: Thread, response: ModelResponse[Any]) -> ModelResponse[Any]:
 
 
 def _with_every_result(
-    thread: Thread, request: ModelRequest[Any], effects: dict[str, dict[str, Any]]
+    thread: Thread, request: ModelRequest[Any], effects: dict[str, dict[str, Any]], config: Mapping[str, Any]
 ) -> ModelRequest[Any]:
     """New input after a crash makes LangGraph drop the open calls. The model must not just make them again."""
     session = thread.session
+    is_outermost = len(config["checkpoint_map"]) == 1
     messages = _without_placeholders(request.messages)
     whole: list[AnyMessage] = []
     for position, message in enumerate(messages):
@@ -255,6 +258,8 @@ def _with_every_result(
                 unknown = _UNFINISHED_READ if is_read(effects, call.tool) else "This call was not run."
                 result = thread.result(call.id) or Result(False, unknown, None)
                 whole.append(_message(call, result.text, done=result.done))
+    if is_outermost and not session.running:
+        thread.settle_first()  # those of a sub-agent are in no message of this state
     thread.before_request()
     return request.override(messages=whole)
 

@@ -235,7 +235,7 @@ class WaypostSaver(BaseCheckpointSaver[int]):
         return _config(thread, namespace, checkpoint["id"])
 
     def _resent(self, owned: Thread, parent: str | None, given: Any) -> str | None:
-        """If the thread has had this input before, whether it was `answered` or left `unfinished`."""
+        """`answered` for an input that has had its answer, and `unfinished` for one that cuts earlier work off."""
         history = owned.history
         is_known = has_only_known_messages(owned, given)
         has_nested_effects = bool(history.nested_tools or history.dropped_tools)
@@ -250,7 +250,10 @@ class WaypostSaver(BaseCheckpointSaver[int]):
         is_the_last = is_same_input(given, self._load(history, history.input))
         if is_unfinished and is_the_last and not history.is_answered:
             return "unfinished"
-        return "answered" if is_known else None
+        if is_known:
+            return "answered"
+        # LangGraph drops the unfinished work at any new input, and no model will hear of that work's effects.
+        return "unfinished" if is_unfinished and has_nested_effects else None
 
     def _show_writes(self, owned: Thread, key: Key) -> None:
         for write in owned.history.writes(key):

@@ -29,6 +29,8 @@ from waypost.integrations._pool import Pool, run_id
 from waypost.integrations.langgraph._history import FORMAT, History, PendingNote, Recent, Typed
 
 LANGGRAPH = "langgraph"
+_SENT_BEFORE = "this input was sent before, and its effects may have been made then"
+_NEVER_REPORTED = "a sub-agent or a task called this tool earlier, and did not finish, so the model may not know"
 _SAVE_SECONDS = 120
 _TASK_RESULT_SECONDS = 10.0
 _ARRIVAL_SECONDS = 2.0
@@ -97,6 +99,7 @@ class Thread(Host):
         super().__init__(store, id, LANGGRAPH, options)
         self._saved = threading.Condition(self.lock)
         self._recent = recent
+        self._nested_effects: set[tuple[str, str]] = set()  # each a task's namespace, and a tool that it called
         try:
             read, head = recent.get(id)
             self.history = read if read and head == self.session.head else History(self.notes())
@@ -201,26 +204,35 @@ class Thread(Host):
                     "Ask the model in a @task of its own, which returns the reply."
                 )
 
-    def check_input(self, call: ToolCall, effect: EffectClass, *, is_nested: bool) -> None:
-        """Hold an outside effect that an input sent for the second time may be repeating.
+    def check_input(self, call: ToolCall, effect: EffectClass, namespace: str, *, is_nested: bool) -> None:
+        """Hold an outside effect that may repeat one of an input sent before, or of work that never reported back.
 
         `is_nested`: the call is in work that LangGraph starts afresh at a new input, so no model will see its result.
         """
         with self.lock:
             session = self.session
             history = self.history
+            if is_nested:
+                self._nested_effects.add((namespace, call.tool))
             if self.result(call.id):
                 return
             pending = session.draft.pending(call.id)
             is_ruled_on = pending is not None and (pending.cleared or pending.stage != "new")
             if not is_ruled_on and (history.is_answered or call.tool in history.dropped_tools):
-                reason = "this input was sent before, and its effects may have been made then"
+                reason = _SENT_BEFORE if history.is_answered else _NEVER_REPORTED
                 args = session.secrets.hide(as_data(call.args))
                 held = pending or Pending(call.id, call.tool, effect=effect, args=args)
                 is_new = session.draft.hold(held, "repeat", reason)
                 raise hold_run(session, f"{call.tool}: {reason}", is_new=is_new, files=not session.running)
             if is_nested and call.tool not in history.nested_tools:
                 self.record(nested=call.tool)
+
+    def drop_work_under(self, namespace: str) -> None:
+        """The call there has failed, so its caller will not hear of the effects that its sub-agents made."""
+        with self.lock:
+            tools = {tool for inner, tool in self._nested_effects if inner.startswith(f"{namespace}|")}
+            if tools:
+                self.record(dropped=sorted(tools))
 
     def await_arrival(self, calls: Iterable[ToolCall]) -> None:
         """LangGraph starts a reply's calls together, so one lets those before it get their places in the queue.
