@@ -163,4 +163,5 @@ def test_shell_commands_do_not_crowd_out_other_effects(store, workspace):
     store.rewind("r", 1)
     with store.run("r") as run:
         run.advance()
-        assert "receipt-ann" in run.messages[-1]["content"] and "33 of shell" in run.messages[-1]["content"]
+        commands, actions = (message["content"] for message in run.messages[-2:])
+        assert "receipt-ann" in actions and "32 of shell" in commands
