@@ -3,11 +3,13 @@ import threading
 from pathlib import Path
 
 import psutil
+import pytest
 
 from support.episodes import bytes_under, processes_with, sh, unique_nap
 from support.tools import wait_until
 
 
+@pytest.mark.soak
 def test_200_episodes_leave_no_process_mount_or_disk_growth(build, episodes, store):
     build()
     nap, root = unique_nap(), Path(store.location)

@@ -29,6 +29,7 @@ def verdicts(rows):
     return [[row[name] for name in ("task", "attempt", "status", "reward", "log", "turns")] for row in rows]
 
 
+@pytest.mark.soak
 def test_twenty_tasks_times_four_attempts_killed_ten_times(evaluate, cli, store, tmp_path):
     tasks = [{"id": number, "files": {"steps": "given\n"}} for number in range(20)]
     evaluate.write(FUNCTION, tasks, function=AGENT, attempts=4, verify=VERIFY, may_change=["steps"])

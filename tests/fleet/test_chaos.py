@@ -17,6 +17,7 @@ SLOTS, LEASE_SECONDS = 4, 5
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.soak
 def test_a_hundred_runs_outlast_their_workers_and_servers(bucket, need, servers, tmp_path, workspace):
     need("temporal")
     store = waypost.Store(lease_seconds=LEASE_SECONDS)

@@ -64,6 +64,7 @@ def test_conformance(tmp_path_factory):
     assert sum(result.tests_passed for result in results) == 81
 
 
+@pytest.mark.soak
 def test_a_thousand_turns_take_at_most_three_times_their_transcript(tmp_path):
     draw = random.Random(8)
     words = ["".join(draw.choices("abcdefghijklmnopqrstuvwxyz", k=draw.randint(2, 9))) for _ in range(5000)]

@@ -161,6 +161,7 @@ else:  # on Linux, ru_maxrss starts at the size of the parent
 """
 
 
+@pytest.mark.soak
 def test_two_gigabytes_in_bounded_memory(cli):
     content, megabytes = cli.python(LARGE).stdout.splitlines()
     assert content == f"{2 << 30} b'mark' b'mark'" and int(megabytes) < 400

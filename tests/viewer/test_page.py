@@ -204,6 +204,7 @@ def test_cost_is_shown_and_an_images_bytes_are_not(store, serve, ui, page):
     assert "AAAAAAAA" not in page.content()
 
 
+@pytest.mark.soak
 def test_ten_thousand_turns_are_a_small_page_that_follows_the_run(store, ui, page):
     with store.run("long", goal="Count.") as run:
         for turn in range(1, 10_001):
