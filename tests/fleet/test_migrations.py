@@ -73,11 +73,10 @@ def store(request, isolated):
 
 def test_processes_that_open_a_folder_store_at_once_migrate_it_once(old, cli):
     """Each has seen the old tables, and waits for the write lock, before any may go on."""
-    announce = "import sys, waypost._storage.sqlite as s; s._wait_for_writer = lambda _: not print(file=sys.stderr)"
     with contextlib.closing(apsw.Connection(str(old / "waypost.db"))) as blocker:
         blocker.execute("BEGIN IMMEDIATE")
-        children = [cli.start(program=("-c", f"{announce}; {LIST}")) for _ in range(3)]
-        assert [child.stderr.readline() for child in children] == ["\n"] * 3
+        children = [cli.start(program=("-c", LIST)) for _ in range(3)]
+        assert all(child.stderr.readline().startswith("Waiting to write") for child in children)
     assert [child.communicate()[0].strip() for child in children] == [listed_in(old)] * 3
     assert has_cost(old)
     assert sql(old, "SELECT count(*) FROM migrations") == [(len(MIGRATIONS),)]
