@@ -121,7 +121,8 @@ def with_files(store, folder, count):
 # What makes a store, the usual count, and the calls whose job grows with that count.
 WHOLE_STORE = {"making it", "sizes", "verify", "gc", "prune", "search"}
 WHOLE_RUN = {"log", "turns", "export", "export and import", "export_checkpoint", "fork and open"}
-ALONG_THE_LINEAGE = {"read a turn", "show", "recall", "the last turn", "diff"}  # a query for each rewind
+# These make a query for each rewind.
+ALONG_THE_LINEAGE = {"read a turn", "show", "recall", "the last turn", "diff", "diff of a turn"}
 ON_THE_FOLDER = {"resume", "rewind from outside", "preview_rewind", "restore", "revert", "files"}
 DIMENSIONS = {
     "turns": (with_turns, 500, WHOLE_STORE | WHOLE_RUN),
@@ -156,6 +157,7 @@ def calls_from_outside(store, folder):
         "turns": partial(store.turns, "r"),
         "the last turn": partial(store.turns, "r", last=1),
         "diff": partial(store.diff, "r@before", "r@after"),
+        "diff of a turn": partial(store.diff, f"r@turn:{store.read('r').turn}"),
         "search": partial(store.search, "Edited"),
         "sizes": store.sizes,
         "verify": store.verify,

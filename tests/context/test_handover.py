@@ -4,13 +4,13 @@ import re
 import pytest
 
 import waypost
+from support.replies import DIALECTS
 from support.server import Failure
 from support.tools import reply
 from waypost.testing import Reply, ScriptedModel
 
 GOAL = "Count the crates.\nNever open «crate 9»."
 HANDOVER = "compile_state_handover"
-DIALECTS = ["anthropic", "openai", "openai-responses"]
 
 
 @waypost.tool(effect="read")

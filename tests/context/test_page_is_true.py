@@ -4,11 +4,10 @@ import pytest
 
 import waypost
 from support.history import call, mailer
-from support.replies import response
+from support.replies import DIALECTS, response
 from support.tools import reply
 from waypost.testing import Reply, ScriptedModel
 
-DIALECTS = ["anthropic", "openai", "openai-responses"]
 HANDOVER = "compile_state_handover"
 LOOK = waypost.tool(lambda: "seen", name="look", effect="read")
 

@@ -4,7 +4,7 @@ import pytest
 
 import waypost
 from support.history import call, mailer
-from support.replies import response
+from support.replies import DIALECTS, response
 from support.tools import reply
 from waypost.testing import Reply, ScriptedModel
 
@@ -17,7 +17,7 @@ def mailed_and_handed_over(store, mail):
         run.handover()
 
 
-@pytest.mark.parametrize("dialect", ["anthropic", "openai", "openai-responses"])
+@pytest.mark.parametrize("dialect", DIALECTS)
 @pytest.mark.parametrize("effect", ["external", "idempotent"])
 def test_a_repeat_is_pointed_out_and_runs_when_it_is_made_again(store, dialect, effect):
     mail, sent = mailer(effect=effect)

@@ -8,10 +8,9 @@ import pytest
 
 import waypost
 from support.history import call
-from support.replies import png, response
+from support.replies import DIALECTS, png, response
 from support.tools import reply
 
-DIALECTS = ["anthropic", "openai", "openai-responses"]
 LOOK = waypost.tool(lambda: "seen", name="look", effect="read")
 OPTIONS = "".join(
     f"Option {n}: the way of {name}. " + "It has its merits. " * 60 + "\n" for n, name in enumerate("xyz", 1)

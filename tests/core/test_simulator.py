@@ -11,6 +11,11 @@ def test_no_promise_breaks(cli):
     assert "No promise broke in 1,500 faults" in cli("--faults", 1500, program=SIMULATOR).stdout
 
 
+def test_two_processes_tell_the_story_of_one(cli):
+    one, two = (cli("--faults", 100, "--jobs", jobs, program=SIMULATOR).stdout.splitlines()[:2] for jobs in (1, 2))
+    assert one == two and "in 100 faults" in one[0]
+
+
 def test_a_seed_tells_the_same_story_again(cli):
     first, second = (cli("--seed", 7, "--story", program=SIMULATOR).stdout.splitlines()[:-1] for _ in range(2))
     assert first == second and len(first) > 25

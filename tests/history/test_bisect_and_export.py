@@ -1,6 +1,7 @@
 """`bisect`, and a run as a git branch."""
 
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -96,3 +97,30 @@ def test_a_linked_worktree_is_exported_onto_its_commit(store, project, work, tmp
     work("touch a", folder=tmp_path / "linked")
     store.export_git("r")
     assert git(project, "rev-parse", "waypost/r^") == git(project, "rev-parse", "main")
+
+
+def test_bisect_takes_the_workspaces_programs_and_modules_from_the_copy(store, project, work, monkeypatch):
+    (project / "bin").mkdir()
+    (project / "lib").mkdir()
+    (project / "bin/check").write_text("#!/bin/sh\nexit 0\n")
+    (project / "bin/check").chmod(0o755)
+    (project / "lib/price.py").write_text("CENTS = 1\n")
+    work("touch a", "sed -i 's/exit 0/exit 1/' bin/check", "touch b", "echo 'CENTS = 20' > lib/price.py", "touch c")
+    monkeypatch.setenv("PATH", str(project / "bin"), prepend=os.pathsep)
+    monkeypatch.setenv("PYTHONPATH", str(project / "lib"))
+    assert store.bisect("r", ["check"]).turn == 2
+    assert store.bisect("r", [sys.executable, "-Bc", "import price; assert price.CENTS == 1"]).turn == 4
+
+
+def test_a_fork_is_bisected_and_applied_after_its_parent_was_pruned(store, project, work, tmp_path):
+    work("touch a", "touch b", "touch c")
+    store.fork("r", "turn:1", new_id="f", workspace=tmp_path / "f")
+    work("touch bad", "touch d", id="f", folder=tmp_path / "f")
+    store.prune("r", keep_last=1)
+    store.gc()
+    assert store.bisect("f", TEST).turn == 2
+    store.apply("f", to=project)
+    assert {"a", "b", "c", "bad", "d"} <= set(os.listdir(project))
+    store.prune("f", keep_last=1)
+    with pytest.raises(waypost.WaypostError, match="The files of the start have been pruned"):
+        store.bisect("f", TEST)

@@ -11,7 +11,7 @@ import pytest
 
 import waypost
 from support.history import call, git, user
-from support.replies import response
+from support.replies import DIALECTS, response
 
 
 def rows(store, id="r", **options):
@@ -84,7 +84,7 @@ def test_rows_follow_forks_rewinds_and_handovers(store, project, work, tmp_path)
     assert paths(store.diff("f@turn:2")) == ["c"] and paths(store.diff("f@turn:3")) == ["d"]
 
 
-@pytest.mark.parametrize("dialect", ["anthropic", "openai", "openai-responses"])
+@pytest.mark.parametrize("dialect", DIALECTS)
 def test_turns_that_share_a_checkpoint_each_get_a_row(store, dialect):
     with store.run("r", goal="Go.") as run:
         for number in (1, 2):

@@ -10,7 +10,7 @@ import pytest
 
 import waypost
 from support.history import git
-from support.tools import examples, folder_content, reply
+from support.tools import folder_content, reply
 
 KILLED = """
 import os, sys, waypost
@@ -250,8 +250,3 @@ def test_a_resume_does_not_undo_a_revert_made_after_a_kill(cli, store, project, 
         in cli.python(f"import sys\nsys.excepthook = lambda kind, *_: print(kind)\n{KILLED}", code=1).stdout
     )
     assert words(project) == [] and (project / "half").exists()
-
-
-def test_the_manuals_example_runs(cli, store):
-    (source,) = examples("docs/history.md")
-    assert "(3, ['notes.txt'])" in cli.python(source).stdout

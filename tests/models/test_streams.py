@@ -8,12 +8,12 @@ import openai
 import pydantic
 import pytest
 
+from support.replies import DIALECTS
 from support.server import Events, Failure
 from waypost import Agent, UsageError, WaypostError, tool
 from waypost._agent.models import Provider, Transient
 from waypost._dialects.complaints import Complaint, complaint_of
 
-DIALECTS = ["anthropic", "openai", "openai-responses"]
 DONE = "data: [DONE]\n\n"
 
 

@@ -129,7 +129,7 @@ class World:
     def prune(self, id):
         for seq in self.store.prune(id, keep_last=self.rng.randint(1, 4)).get(id, []):
             self.copies[id].pop(seq, None)
-            with pytest.raises(waypost.RunNotFound, match="retention"):
+            with pytest.raises(waypost.RunNotFound, match="pruned"):
                 self.store.rewind(id, seq)
 
     def gc(self, _):

@@ -31,12 +31,12 @@ def test_retention_rules_combine(cli, store, workspace, monkeypatch):
                 run.checkpoint("good" if number == 3 else None)
     assert cli.json("prune", "--keep-within", "2d", "--dry-run") == {"r": [2, 3, 4, 5, 6]}
     assert store.prune("r", keep_within=timedelta(0), dry_run=True) == {"r": [1, 2, 3, 4, 5, 6, 7]}
-    assert "r: dropped 1-2, 4-5" in cli("prune", "r", "--keep-last", 3, "--keep-labelled").stdout
+    assert "r: pruned 1-2, 4-5" in cli("prune", "r", "--keep-last", 3, "--keep-labelled").stdout
     store.gc()
     assert restorable(store, "r") == [3, 6, 7, 8]
     assert [n for n in range(2, 9) if noise(n, 1000) in stored_bytes(store)] == [3, 6, 7, 8]
     assert store.read("r", 4).messages == [user("2"), user("3"), user("4")]
-    assert "retention" in cli("fork", "r@4", code=2).stderr
+    assert "pruned" in cli("fork", "r@4", code=2).stderr
     for words in ([], ["--keep-within", "soon"], ["--keep-last", 0], ["none", "--keep-last", 1]):
         cli("prune", *words, code=2)
 

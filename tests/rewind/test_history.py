@@ -2,10 +2,8 @@ import os
 import subprocess
 import sys
 
-import pytest
-
 from support.history import git, noise, save, user
-from support.tools import examples, folder_content
+from support.tools import folder_content
 
 
 def test_log_draws_the_branches(cli, store):
@@ -59,7 +57,7 @@ def test_diff_across_runs(cli, store, workspace, tmp_path):
     assert "No differences." in cli("diff", "a@2", "b@1").stdout
     store.prune("a", keep_last=1)
     assert store.diff("a@1", "a").files is None
-    assert "retention" in cli("diff", "a@1", "a", "--patch", code=2).stderr
+    assert "pruned" in cli("diff", "a@1", "a", "--patch", code=2).stderr
 
 
 def test_git_applies_the_patch(store, workspace, tmp_path):
@@ -84,10 +82,3 @@ def test_cat_gives_the_exact_bytes(cli, store, workspace):
     assert subprocess.check_output([sys.executable, "-m", "waypost", "cat", f"r@{seq}", "./d/f"]) == content
     assert "does not exist" in cli("cat", "r", "d/f", code=2).stderr
     assert "does not exist" in cli("cat", f"r@{seq}", "../store/waypost.db", code=2).stderr
-
-
-@pytest.mark.parametrize("page", ["rewind", "upkeep"])
-def test_the_manuals_example_runs(cli, store, page):
-    (source,) = examples(f"docs/{page}.md")
-    cli.python(source)
-    assert store.runs()

@@ -347,7 +347,7 @@ def with_queued_image(ref):
         (lambda ref: replace(with_image(ref), blobs=()), "its images"),
         (lambda ref: with_image(bytes(33)), "lacks content"),
         (with_queued_image, "its inbox"),
-        (lambda ref: replace(with_image(ref), setup=Setup(versions={"format": "3"})), "has format 3"),
+        (lambda ref: replace(with_image(ref), setup=Setup(versions={"format": "99"})), "has format 99"),
     ],
 )
 def test_a_forged_image_is_refused(other, tmp_path, record, cause):

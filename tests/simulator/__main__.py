@@ -1,17 +1,20 @@
 """Runs waypost's storage and journal over a simulated disk and clock, with faults. docs/testing-waypost.md explains it.
 
-uv run python tests/simulator --faults 100000
+uv run python tests/simulator --faults 100000 --jobs 2
 """
 
 import argparse
+import contextlib
 import hashlib
-import itertools
 import logging
+import math
 import os
 import shutil
 import sys
 import time
 from collections import Counter
+from functools import partial
+from multiprocessing import get_context
 
 from machine import SYNCS, Machine
 from model import Model
@@ -61,8 +64,7 @@ def live_one_life(seed, without, counts, story):
                 left -= 1
                 model.check(workload.store)
         if not model.broken:
-            workload.finish()
-            model.check(workload.store)
+            finish(workload, model)
         for run in workload.store.runs() if model.broken else ():
             for checkpoint in workload.store.log(run.id):
                 story(f"{run.id}@{checkpoint.seq} {checkpoint.kind}: {checkpoint.summary}")
@@ -77,12 +79,36 @@ def live_one_life(seed, without, counts, story):
     return model.broken
 
 
+def finish(workload, model):
+    try:
+        workload.finish()
+        model.check(workload.store)
+    except WaypostError as error:
+        model.broken.append(f"once the faults had stopped: {error}")
+
+
+def try_seed(options, seed):
+    """Returns the broken promises, the count of each fault, the story, and the CPU seconds."""
+    began = time.process_time()
+    counts = Counter()
+    lines = []
+
+    def story(line):
+        lines.append(line)
+        if options.story:
+            print(line)
+
+    broken = live_one_life(seed, options.without, counts, story)
+    return broken, counts, "".join(lines), time.process_time() - began
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--faults", type=int, default=FAULTS_A_SEED, help="how many to inject")
     parser.add_argument("--seed", type=int, default=0, help=f"the first; each gives {FAULTS_A_SEED} faults")
     parser.add_argument("--without", choices=[*SYNCS, "fence"], help="take this sync, or the fencing check, away")
     parser.add_argument("--story", action="store_true", help="print each operation, and waypost's warnings")
+    parser.add_argument("--jobs", type=int, default=1, help="how many seeds to try at a time")
     options = parser.parse_args()
     if os.environ.get("PYTHONHASHSEED") != "0":  # the order of a set must not differ from run to run
         os.execve(sys.executable, sys.orig_argv, os.environ | {"PYTHONHASHSEED": "0"})
@@ -91,22 +117,22 @@ def main():
     if options.without == "fence":
         remove_fence()
     digest = hashlib.sha256()
-
-    def story(line):
-        digest.update(line.encode())
-        if options.story:
-            print(line)
-
     counts = Counter()
-    for seed in itertools.count(options.seed):
-        if broken := live_one_life(seed, options.without, counts, story):
-            without = f" --without {options.without}" if options.without else ""
-            sys.exit(f"BROKEN: {broken[0]}\nTo see it again: python tests/simulator --seed {seed} --story{without}")
-        if counts.total() >= options.faults:
-            break
+    seconds = 0
+    seeds = range(options.seed, options.seed + math.ceil(options.faults / FAULTS_A_SEED))
+    with contextlib.ExitStack() as stack:
+        each = map if options.jobs == 1 else stack.enter_context(get_context("fork").Pool(options.jobs)).imap
+        for seed, (broken, faults, story, spent) in zip(seeds, each(partial(try_seed, options), seeds), strict=True):
+            if broken:
+                without = f" --without {options.without}" if options.without else ""
+                again = f"uv run python tests/simulator --seed {seed} --story{without}"
+                sys.exit(f"BROKEN: {broken[0]}\nTo see it again: {again}")
+            digest.update(story.encode())
+            counts += faults
+            seconds += spent
     print(f"No promise broke in {counts.total():,} faults: {dict(counts.most_common())}")
     print(f"Story {digest.hexdigest()[:16]}")
-    print(f"That is {counts.total() / time.process_time() * 3600:,.0f} faults an hour on one core.")
+    print(f"That is {counts.total() / seconds * 3600:,.0f} faults an hour on one core.")
 
 
 main()

@@ -145,6 +145,23 @@ def test_restoring_a_file_and_applying_a_fork(store, workspace, ui, page, tmp_pa
     assert (workspace / "new.py").read_text() == "from the fork\n"
 
 
+def test_a_conflicting_file_can_be_kept_while_the_rest_is_applied(store, workspace, ui, page, tmp_path, shot):
+    work(store, workspace)
+    store.fork("night", new_id="other")
+    save(store, "other", tmp_path / "other", {"new.py": "from the fork\n", "notes.md": "theirs\n"})
+    (workspace / "notes.md").write_text("mine\n")
+    page.goto(ui("other"))
+    press(page, "Apply…")
+    dialog = page.get_by_role("dialog")
+    expect(dialog.get_by_role("alert")).to_contain_text(re.compile("conflict.*notes.md"))
+    press(page, "Keep these as they are")
+    expect(dialog).to_contain_text(re.compile(r"\+from the fork.*left alone.*notes.md", re.DOTALL))
+    shot("kept")
+    press(page, "Apply")
+    expect(dialog).to_have_count(0)
+    assert [(workspace / name).read_text() for name in ("new.py", "notes.md")] == ["from the fork\n", "mine\n"]
+
+
 def test_a_repeat_has_its_own_words_and_a_replaced_hold_is_not_decided_unseen(store, ui, page, shot):
     mail, sent = mailer()
 

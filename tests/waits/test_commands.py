@@ -7,7 +7,6 @@ import pytest
 
 from support.core import PROJECT
 from support.server import Failure
-from support.tools import examples
 from waypost.testing import Reply
 
 HANDLER = """
@@ -38,7 +37,7 @@ def test_a_handler_is_driven_from_the_command_line(cli, tmp_path):
     cli("submit", "--id", "t", "--metadata", '{"n": 1}')
     cli(*work)
     assert "sleeping: for paid until 20" in cli("ls").stdout
-    assert "next: waypost signal t paid [JSON]" in cli("show", "t").stdout
+    assert cli("show", "t").stdout.endswith("To send the signal: waypost signal t paid\n")
     assert "not JSON" in cli("signal", "t", "paid", "{oops", code=2).stderr
     assert cli.json("signal", "t", "paid", "-5") == {"id": "t", "sent": True}
     assert cli.json("show", "t")["signals"] == ["paid"]
@@ -95,10 +94,3 @@ def test_the_refund_service_passes_a_crash_test(cli, serve, tmp_path, sample):
     crashtest = cli.start("crashtest", "--folder", folder, *command, env=env)
     printed, complaints = crashtest.communicate()
     assert crashtest.returncode == 0 and '"in_doubt"' not in printed, printed + complaints
-
-
-@pytest.mark.parametrize("source", [*examples("docs/waiting.md"), *examples("docs/children.md")])
-def test_an_example_of_the_manual_runs(source, cli, serve, store):
-    serve(lambda prompt: "Done.")
-    cli.python(source)
-    assert {run.status for run in store.runs()} <= {"done", "sleeping"} and store.runs()

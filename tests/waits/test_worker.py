@@ -1,5 +1,8 @@
 """The embedded worker."""
 
+import multiprocessing
+import os
+import signal
 import threading
 
 import pytest
@@ -7,6 +10,7 @@ import pytest
 import waypost
 from support.tools import wait_until
 from support.waits import Shop, worker
+from waypost._runs.lifecycle import borrowed
 from waypost.testing import Reply, ScriptedModel
 
 
@@ -134,3 +138,73 @@ def test_submitting_again_keeps_the_queue_and_the_values_that_the_run_began_with
     store.signal("r", "go", 3)
     store.work(handler, queue="q", until_idle=True)
     assert store.read("r").result == [1, 3]
+
+
+@pytest.mark.parametrize("in_child", [False, True])
+def test_a_run_goes_on_when_another_branch_has_settled_its_call_in_doubt(store, in_child):
+    sent = []
+
+    @waypost.tool(key=lambda: "the letter")
+    def mail() -> str:
+        """Send the letter."""
+        sent.append("letter")
+        raise OSError("the line dropped")
+
+    @waypost.tool(effect="delegate")
+    def helper(call: waypost.Call) -> str:
+        """Have a child send it."""
+        with call.child() as child:
+            return child.perform("mail", mail)
+
+    def handler(id):
+        with store.run(id) as run:
+            run.finish(run.perform("work", helper if in_child and id == "r" else mail))
+
+    store.submit("r")
+    store.work(handler, until_idle=True)
+    assert store.read("r").status == "waiting"
+    store.fork("r", 1, new_id="f")
+    with pytest.raises(waypost.RunWaiting) as waiting:
+        handler("f")
+    store.resolve("f", waiting.value.holds[0].id, done="sent")
+
+    def is_done():
+        store.work(handler, until_idle=True)
+        return store.read("r").status == "done"
+
+    wait_until(is_done, "the run to wake")
+    assert (store.read("r").result, sent) == ("sent", ["letter"])
+
+
+def test_a_parent_that_was_killed_with_an_old_copy_of_its_childs_hold_is_woken(store):
+    shop = Shop(approve=True)
+    test_process = os.getpid()
+
+    @waypost.tool(effect="delegate")
+    def helper(call: waypost.Call) -> None:
+        """Have a child book a hotel, and wait for word."""
+        try:
+            with call.child() as child:
+                child.perform("book", shop.book, what="hotel")
+                child.wait_for("word")
+        finally:
+            if os.getpid() != test_process:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    def handler(id):
+        with store.run(id) as run:
+            run.finish(run.perform("work", helper))
+
+    store.submit("r")
+    store.work(handler, until_idle=True)
+    (hold,) = (call for call in store.read("r").open_calls if call.is_hold)
+    with borrowed(store, "r", "journal"):  # so the parent's copy stays
+        store.approve(hold.run, hold.id.partition("/")[2])
+    killed = multiprocessing.get_context("fork").Process(target=handler, args=["r"])
+    killed.start()
+    killed.join()
+    assert killed.exitcode == -signal.SIGKILL
+    with borrowed(store, "r", "journal"):  # so the lease no longer tells of the death
+        pass
+    store.work(handler, until_idle=True)
+    assert [call.status for call in store.read("r").open_calls if call.is_hold] == ["signal"]

@@ -345,3 +345,32 @@ def test_code_does_not_go_on_in_silence_from_an_effect_that_another_branch_has_u
     store.approve("r", hold.id)
     flow("r")
     assert shop.log[2:] == ["book ship"]
+
+
+@pytest.mark.parametrize("key", [None, lambda: "the order"])
+def test_a_replay_keeps_the_result_that_it_took_from_a_branch_that_has_since_undone_it(store, key):
+    payments = []
+
+    @waypost.tool(effect="idempotent", undo=lambda: None, key=key)
+    def pay() -> int:
+        """Pay."""
+        payments.append("paid")
+        return len(payments)
+
+    def program(id):
+        with store.run(id) as run:
+            run.step("start", int)
+            run.state["steps"] = run.state.get("steps", 0) + 1
+            receipt = run.perform("pay", pay)
+            run.finish([receipt, run.wait_for("word"), run.state["steps"]])
+
+    store.run("r").close()
+    store.fork("r", new_id="f")
+    for id in ("r", "f"):
+        with pytest.raises(waypost.RunWaiting):
+            program(id)
+    with store.run("r") as run:
+        run.undo("refund", [pay])
+    store.signal("f", "word", "go")
+    program("f")
+    assert (store.read("f").result, payments) == ([1, "go", 1], ["paid"])

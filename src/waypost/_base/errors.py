@@ -1,4 +1,7 @@
-"""Every error that a program may catch. A message is one line: the cause, then the next step."""
+"""Every error that a program may catch. A message gives the cause, then the next step.
+
+It is one line, except that `RunWaiting` has a line for each command.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +10,8 @@ from datetime import datetime
 from typing import Any
 
 from msgspec import Struct
+
+from waypost._base.directions import Directions
 
 
 class WaypostError(Exception):
@@ -71,7 +76,10 @@ class LeaseLost(RunBusy):
 
 
 class RunPaused(WaypostError):
-    """A budget, a deadline or `Run.pause` stopped the run. Its progress is saved."""
+    """A budget, a deadline, a cancel or `Run.pause` stopped the run. Its text says how to carry on.
+
+    The run's progress is saved.
+    """
 
 
 class UnusableReplies(WaypostError):
@@ -101,6 +109,10 @@ class SandboxGone(WaypostError):
     """The sandbox has ended, so it can run no more commands."""
 
 
+class SandboxLost(SandboxGone):
+    """A hosted sandbox has ended or cannot be reached. It is no tool's failure: resume to carry on in a new one."""
+
+
 class OutsideFailed(WaypostError):
     """A command in a baseline's `outside` table failed, so a fixture on the host is not as an episode needs it."""
 
@@ -119,8 +131,15 @@ WAITS = ("timer", "signal")  # the holds that need no person
 class OpenCall(Struct, frozen=True):
     """A call or a wait that has no outcome. It is a *hold*, which stops the run, unless `status` is `pending`.
 
-    `in_doubt`, `repeat`, `needs_approval`, `question` and `stale` wait for a person; `timer` and `signal` do not.
-    `wake_at` is its deadline, if it has one. `run` is the descendant whose own hold it is, if it is a child's.
+    Attributes:
+        id: What `resolve`, `approve` and `deny` name it by.
+        tool: The tool's name.
+        args: The call's arguments.
+        status: `in_doubt`, `repeat`, `needs_approval`, `question` and `stale` wait for a person. `timer` and `signal`
+            do not, and `pending` waits for nothing.
+        reason: Why it is held.
+        wake_at: Its deadline, if it has one.
+        run: The descendant whose own hold it is, if it is a child's.
     """
 
     id: str
@@ -142,34 +161,83 @@ class OpenCall(Struct, frozen=True):
         return self.is_hold and self.status not in WAITS
 
     def next_step(self, run: str, *, seen: int | None = None) -> str:
-        """The command that settles this hold of `run`. With `seen`, it works only while that SEQ is the latest."""
-        tie = "" if seen is None else f" --seen {seen}"
-        if self.status == "timer":
-            return "resume it then, or leave that to a worker"
-        if self.status == "signal":
-            import shlex
+        """The commands that can settle this hold, as one line of text. They name no `--store`.
 
-            return f"waypost signal {self.run or run} {shlex.quote(self.args['signal'])} [JSON]"
-        if self.status == "question" and self.run:
-            return f"waypost send {self.run} ANSWER"
-        if self.status == "question":
-            return f"waypost resume {run} --message ANSWER"
-        if self.status in ("needs_approval", "stale"):
-            return f"waypost approve {run} {self.id}{tie} (or deny)"
-        return f"waypost resolve {run} {self.id} --done RESULT{tie} (or --retry, or --failed REASON)"
+        Args:
+            run: The id of the run that has the hold.
+            seen: A SEQ. The commands then work only while that checkpoint is the latest.
+        """
+        return spell_choices(self, run, Directions(run), seen)
+
+
+def choices(hold: OpenCall, run: str, directions: Directions, seen: int | None) -> dict[str, str]:
+    """The commands that settle a hold, each by what it is for. A word in capitals is for the user to fill in."""
+    tie = [] if seen is None else ["--seen", str(seen)]
+
+    def ruling(command: str, *options: str) -> str:
+        return directions.command(command, run, hold.id, options=[*options, *tie])
+
+    match hold.status:
+        case "timer":
+            return {}
+        case "signal":
+            return {"To send the signal": directions.command("signal", hold.run or run, hold.args["signal"])}
+        case "question" if directions.carrier == "command" and not hold.run:
+            return {"To answer": directions.command("resume", run, options=["--message", "ANSWER"])}
+        case "question":
+            return {"To answer": directions.command("send", hold.run or run, "ANSWER")}
+        case "needs_approval" | "stale":
+            return {"To allow it": ruling("approve"), "To refuse it": ruling("deny")}
+        case "repeat":
+            return {
+                "To count it as done": ruling("resolve", "--done", "RESULT"),
+                "To run it anyway": ruling("resolve", "--retry"),
+                "To give it up": ruling("resolve", "--failed", "REASON"),
+            }
+        case _:
+            return {
+                "If it happened": ruling("resolve", "--done", "RESULT"),
+                "If not, to run it again": ruling("resolve", "--retry"),
+                "If not, to give it up": ruling("resolve", "--failed", "REASON"),
+            }
+
+
+def spell_choices(hold: OpenCall, run: str, directions: Directions, seen: int | None = None) -> str:
+    commands = choices(hold, run, directions, seen).values()
+    return ", or ".join(commands) or "resume it then, or leave that to a worker"
+
+
+def how_to_settle(holds: Sequence[OpenCall], run: str, directions: Directions, seen: int | None) -> list[str]:
+    """The lines that say what to type. They are about one hold, since settling it makes `seen` out of date."""
+    settled_by_command = [hold for hold in holds if hold.status != "timer"]
+    if not settled_by_command:
+        return [f"It can go on once that time has come. {directions.once_due()}"]
+    first = min(settled_by_command, key=lambda hold: not hold.needs_person)
+    lines = [f"{purpose}: {command}" for purpose, command in choices(first, run, directions, seen).items()]
+    if len(settled_by_command) > 1:
+        lines.insert(0, f"Start with {first.tool} ({first.id}).")
+    return lines
 
 
 class RunWaiting(WaypostError):
-    """The run cannot go on until its `holds` are settled: by a person, by a signal or by time.
+    """The run cannot go on until its holds are settled: by a person, by a signal or by time.
 
-    Once the error has left the run's block, `seq` is the checkpoint that the run waits at, to pass as `seen`.
+    As text, it ends with the commands that settle the first of them.
+
+    Attributes:
+        run: The run's id.
+        holds: The calls that it waits at.
+        seq: Once the error has left the run's block: the checkpoint that the run waits at, to pass as `seen`.
     """
 
-    def __init__(self, run: str, holds: Sequence[OpenCall], *, seq: int | None = None) -> None:
+    def __init__(
+        self, run: str, holds: Sequence[OpenCall], *, seq: int | None = None, _directions: Directions | None = None
+    ) -> None:
         super().__init__(run, holds)
         self.run = run
         self.holds = list(holds)
         self.seq = seq
+        self._directions = _directions or Directions(run)
 
     @property
     def wake_at(self) -> datetime | None:
@@ -182,12 +250,20 @@ class RunWaiting(WaypostError):
         return bool(self.holds) and not any(hold.needs_person for hold in self.holds)
 
     def __str__(self) -> str:
-        held = "; ".join(
-            f"{hold.tool}: {hold.reason.rstrip('.')}. Next: {hold.next_step(self.run, seen=self.seq)}"
-            for hold in self.holds
-        )
-        held = held.replace("?. Next: ", "? Next: ")
-        return f"Run {self.run} {'is sleeping' if self.is_sleeping else 'waits for a person'}. {held}"
+        held = "; ".join(" ".join(f"{hold.tool}: {hold.reason.rstrip('.')}".split()) for hold in self.holds)
+        if not held.endswith("?"):
+            held += "."
+        cause = f"Run {self.run} {'is sleeping' if self.is_sleeping else 'waits for a person'}. {held}"
+        return "\n".join([cause, *how_to_settle(self.holds, self.run, self._directions, self.seq)])
+
+
+def install_advice(extras: str) -> str:
+    """It names the source, since a bare `waypost[...]` would be looked for in a package registry."""
+    return (
+        f"Install waypost again as 'waypost[{extras}] @ SOURCE', with any other extras that you use. SOURCE is where "
+        "it came from, as a git+ or file:// URL. Give that to `uv tool install` or `pipx install --force`, "
+        "or in a project to `uv add` or `pip install`."
+    )
 
 
 def describe(error: BaseException, hide: Callable[[str], str] = str) -> str:

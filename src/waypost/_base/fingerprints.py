@@ -39,19 +39,19 @@ class Fingerprints:
     """Those of the large parts of one dict, by their paths. Whoever changes that dict must call `forget`."""
 
     def __init__(self) -> None:
-        self._known: dict[Path, list[bytes]] = {}
+        self.known: dict[Path, list[bytes]] = {}
 
     def remember(self, path: Path, part: Any) -> None:
         if pieces := _fingerprint(part):
-            self._known[path] = pieces
+            self.known[path] = pieces
 
     def matches(self, path: Path, value: Any) -> bool:
         """False if the value differs from the part at `path`, or if that part has no fingerprint."""
-        return path in self._known and self._known[path] == _fingerprint(value)
+        return path in self.known and self.known[path] == _fingerprint(value)
 
     def forget(self, edits: Iterable[tuple[int, list[Any], Any]]) -> None:
         """Drop the fingerprints of all that holds an edited path, or lies inside one."""
         for _, path, _ in edits:
-            for known in list(self._known):
+            for known in list(self.known):
                 if known[: len(path)] == tuple(path[: len(known)]):
-                    del self._known[known]
+                    del self.known[known]

@@ -18,6 +18,7 @@ PROVIDER_KEYS = (
     "AZURE_OPENAI_API_KEY",
     "OPENAI_ADMIN_KEY",
     "OPENAI_API_KEY",
+    "RUNLOOP_API_KEY",
 )
 SHORTEST_PROVIDER_KEY = 16  # shorter ones are the dummies that local servers take
 SHORTEST = 8  # replacing a shorter value would garble ordinary text

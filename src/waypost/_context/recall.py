@@ -38,7 +38,14 @@ _UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]{3
 
 
 class RecallHit(Struct, frozen=True):
-    """A search result. `ref` fetches the whole of it, if `text` is only a part."""
+    """A result of `RunView.recall`.
+
+    Attributes:
+        ref: As a query, it fetches the whole of the hit, if `text` is only a part.
+        kind: Where it was found: user, model, result, effect, decision, milestone or file.
+        turn: The turn that it belongs to.
+        text: The hit, or its matching part.
+    """
 
     ref: str
     kind: str

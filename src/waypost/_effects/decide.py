@@ -25,7 +25,7 @@ _NEEDS_APPROVAL = "it needs approval"
 _TOOL_MISSING = "the tools given lack it: resume with them, or deny it"
 
 
-class CallFacts(Struct, gc=False):
+class CallFacts(Struct):
     tool: AnyTool | None
     problem: str = ""  # why it cannot be called: no such tool, bad arguments, a reply cut short
     missing: bool = False  # the tools that the run was advanced with lack it

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec import Struct
 
-from waypost._base.errors import RunPaused, RunWaiting, Terminated, ToolFailed
+from waypost._base.errors import RunPaused, RunWaiting, SandboxLost, Terminated, ToolFailed
 from waypost._effects.tools import TimeLimit
 
 if TYPE_CHECKING:
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from concurrent.futures import Future
 
 T = TypeVar("T")
+Halt = RunWaiting | RunPaused | SandboxLost
 _GRACE_SECONDS = 1.0  # for a function that has been told to stop
 _forks = 0  # how many lie between this process and the one that imported waypost
 in_effect = contextvars.ContextVar("waypost_in_effect", default=False)  # true for the code of a tool that is no read
@@ -33,7 +34,7 @@ def _count_fork() -> None:
 os.register_at_fork(after_in_child=_count_fork)
 
 
-class Invocation(Struct, gc=False):
+class Invocation(Struct):
     function: Callable[..., Any]
     arguments: dict[str, Any]
     limit: TimeLimit | None = None
@@ -42,21 +43,23 @@ class Invocation(Struct, gc=False):
     is_effect: bool = False  # a signal or a cancellation waits for its outcome
 
 
-class Outcome(Struct, gc=False):
+class Outcome(Struct):
+    """Not `gc=False`: an error's traceback leads back to the frames that hold this, and they hold the whole run."""
+
     value: Any = None
     error: BaseException | None = None
     timed_out: bool = False
     still_running: bool = False  # Python cannot stop a thread
 
 
-def halt_in(error: BaseException | None) -> RunWaiting | RunPaused | None:
-    """The hold or pause that a function raised: bare, in a task group's errors, or as the cause of a wrapper's.
+def halt_in(error: BaseException | None) -> Halt | None:
+    """The hold, pause or lost sandbox that a function raised: bare, in a task group's errors, or as a wrapper's cause.
 
     It is not that function's failure, and must reach whoever drives the run.
     """
     errors = [error]
     for each in errors:
-        if isinstance(each, RunWaiting | RunPaused):
+        if isinstance(each, Halt):
             return each
         if each is None or isinstance(each, ToolFailed):  # the tool has dealt with it
             continue

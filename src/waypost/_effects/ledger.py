@@ -8,7 +8,7 @@ The effects of a child whose call has failed are foreign too, to all that comes 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from operator import attrgetter
 from typing import Any, Literal
 
@@ -291,10 +291,12 @@ class Ledger:
             self._all_accounted[tool] = accounted
         return found
 
-    def of_call(self, call: str) -> Known | None:
-        """What another branch did with this very call."""
+    def of_call(self, call: str, taken: Container[str] = ()) -> Known | None:
+        """What another branch did with this very call. An outcome whose key this branch has `taken` stands for good."""
         if call not in self._effects.by_call:
             return None
+        if earlier := _first_taken(self._effects.by_call[call], taken):
+            return earlier
         undone = self.undone()
         found = [effect for effect in self._effects.by_call[call] if effect.key not in undone]
         return max(found, key=lambda effect: _RANK[effect.status], default=None)
@@ -304,11 +306,17 @@ class Ledger:
         return key in self.elsewhere and self.elsewhere[key].status == "done"
 
     def of_business(
-        self, mark: str, within: Point | None = None, *, is_void: Callable[[Known], bool] | None = None
+        self,
+        mark: str,
+        within: Point | None = None,
+        *,
+        is_void: Callable[[Known], bool] | None = None,
+        taken: Container[str] = (),
     ) -> Known | None:
         """The effect that did or may have done the named action: on any branch, or in the lineage of `within`.
 
         One that was undone on the other branch that made it does not count, nor does one that `is_void`.
+        `taken` is as for `of_call`.
         """
         known: dict[str, Known] = {}
         points = self._journal.catalog.marked(self._run, mark)
@@ -319,11 +327,17 @@ class Ledger:
             record = self._journal.record(point)
             record.effects = record.effects[-1:]  # a marked line is the last of its record
             learn(known, point.run, [record])
+        if earlier := _first_taken(known.values(), taken):
+            return earlier
         standing = [effect for effect in known.values() if effect.status != "failed"]
         if standing:
             undone = self.undone()
             standing = [effect for effect in standing if effect.key not in undone and not (is_void and is_void(effect))]
         return max(standing, key=lambda effect: _RANK[effect.status], default=None)
+
+
+def _first_taken(effects: Iterable[Known], taken: Container[str]) -> Known | None:
+    return next((effect for effect in effects if effect.key in taken and effect.status == "done"), None)
 
 
 def _read_only_in(one: list[Span], other: list[Span], read_to: dict[int, int]) -> Iterator[Span]:

@@ -38,9 +38,9 @@ def show(value: Any, secrets: Secrets, keep: Callable[[bytes], bytes], limit: in
         if b"\0" in data[:8192] or text.count("\ufffd") > 2 + len(text) // 20:
             return f"[{len(data)} bytes of binary data, starting {data[:48]!r}, stored as output:{keep(data).hex()}]"
     else:
-        if type(value) is not str:
-            value = "Done." if value is None else secrets.hide(as_data(value))
-        text = sendable(secrets.hide(value if type(value) is str else _as_json(value)))
+        text = value if type(value) is str else _as_text(value, secrets)
+        if secrets.needles or not text.isascii():
+            text = sendable(secrets.hide(text))
         data = None
     if len(text) <= limit:
         return text
@@ -49,6 +49,11 @@ def show(value: Any, secrets: Secrets, keep: Callable[[bytes], bytes], limit: in
     head = limit - tail - 200  # room for the note, so that showing it again changes nothing
     gap = f"[characters {head} to {len(text) - tail} of {len(text)} are left out; the whole is stored as output:{ref}]"
     return f"{text[:head]}\n{gap}\n{text[-tail:]}"
+
+
+def _as_text(value: Any, secrets: Secrets) -> str:
+    data = "Done." if value is None else secrets.hide(as_data(value))
+    return data if type(data) is str else _as_json(data)
 
 
 def _as_json(value: Any) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import pkgutil
 from typing import Any, Generic, Literal, TypedDict, TypeVar
 
+from waypost._base.directions import Carrier
 from waypost._journal.records import Setup
 
 T = TypeVar("T")
@@ -169,12 +170,13 @@ EPISODE = Extension[StoredEpisode](
     is_local=True,
     plugs_in={
         "folder_policy": "waypost._episodes.folder_policy:EpisodeFolder",
-        "before_gc": "waypost._episodes.expiry:delete_expired",
+        "before_gc": "waypost._episodes.rentals:before_gc",
     },
 )
 EPISODE_VERDICT = Extension[VerdictBrief]("episode_verdict")
 EVALUATION = Extension[AttemptIdentity]("evaluation")
 ATTEMPT_ENDED = Extension[AttemptEnding]("attempt_ended")
+OUTAGE_SECONDS = Extension[float]("outage_seconds")  # that an attempt's agent has lost to a hosted runtime
 ATTEMPT_TRIES = Extension[AttemptTries]("attempt_tries")
 SAVED_ROOT = Extension[SavedRoot | None]("saved_root", is_local=True)
 IMPORTED = Extension[ImportedFrom]("imported")
@@ -182,6 +184,24 @@ WINDOW = Extension[int]("window")  # in tokens, as last known: it sizes STATE.md
 TAKEN_NAMES = Extension[list[str]]("taken_names")  # those of our handover tools that a user's tool has had
 THREAD_ID = Extension[str]("thread_id")  # LangGraph's, where that cannot be a run's id
 CLAUDE_SESSION = Extension[list[str]]("claude")  # the SDK's project key and session id
+
+
+def carrier_of(setup: Setup, turn: int) -> Carrier:
+    """Who carries on a run that is in no queue, as far as its extensions tell."""
+    settings = COMMAND.of(setup)
+    if FRAMEWORK.of(setup):
+        return "program"
+    if WRAPPED.of(setup) or (settings and "model" in settings):
+        return "command"
+    if settings is not None or SUBMITTED.of(setup) is not None:
+        return "workers"
+    if EVALUATION.of(setup):
+        return "evaluation"
+    if "model" in setup.versions:
+        return "program"
+    if IMPORTED.of(setup) is not None:
+        return "nobody"
+    return "person" if EPISODE.of(setup) is not None and not turn else "program"
 
 
 def with_entries(setup: Setup, entries: dict[str, Any]) -> dict[str, Any]:

@@ -147,7 +147,7 @@ class Fold:
         progress = self.progress
         if progress.setback:
             return True
-        if not self.origins or self._at_rest():
+        if not self.origins or (progress.answer is not None and self._at_rest()):
             return bool(self.undelivered())
         if self.origins[-1] != MODEL or progress.ending == "pause" or progress.asks:
             return True

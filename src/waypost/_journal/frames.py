@@ -22,7 +22,8 @@ _FRAME_RECORDS = 256
 _FRAME_BYTES = 1 << 20
 # A small window and table: a server may hold a thousand of these compressors. Level -1 builds no Huffman
 # table for each small block, which halves the time of a resume and costs 2% in size.
-_PARAMETERS = zstandard.ZstdCompressionParameters.from_level(-1, window_log=17, hash_log=12, min_match=5)
+# Each sync leaves the processor's caches cold, so the table is small: twice the size saves 6% and slows a turn.
+_PARAMETERS = zstandard.ZstdCompressionParameters.from_level(-1, window_log=18, hash_log=11, min_match=5)
 _END_OF_BLOCK = zstandard.COMPRESSOBJ_FLUSH_BLOCK
 
 

@@ -14,7 +14,7 @@ from waypost._effects.tools import AnyTool
 from waypost._journal.records import USER
 from waypost._runs import assumptions
 from waypost._runs.calls import perform as performing
-from waypost._runs.calls.job import Steps, job_for
+from waypost._runs.calls.job import CallJob, Steps, job_for
 from waypost._runs.calls.other_branches import tell_of_other_branches
 from waypost._runs.calls.reads import is_plain_read, read_together
 from waypost._runs.calls.replay import raise_if_asleep
@@ -32,7 +32,8 @@ _OVERTAKEN = "the user has written since you made this call. Read that first, an
 
 
 def advance(session: Session, tools: Iterable[Offered]) -> Steps[bool]:
-    session.check_open()
+    if session.closed:
+        session.check_open()
     toolkit = toolkit_for(session, tools)
     seq = session.seq
     while session.draft.open_calls:
@@ -89,22 +90,29 @@ def settle_next(session: Session, toolkit: Toolkit) -> Steps[None]:
     if session.fold.progress.pending and _approval_is_overtaken(session) and _send_back(session):
         return
     job = job_for(session, toolkit, session.draft.open_calls[0])
-    if job.tool and asks_user(job.tool) and not job.facts.problem:
-        hold_question(session, job)
-    if is_plain_read(session, job):
-        reads = yield from read_together(session, toolkit, job)
-        assumptions.remember_readings(session, reads)
-        if any(outcome.timed_out for _, outcome in reads):
-            checkpoint_after_timeout(session)
+    if job.effect == "read" and (yield from _read_or_ask(session, toolkit, job)):
         return
     if assumptions.has_beliefs(session):
         yield from assumptions.check(session)
-    if job.call not in session.draft.open_calls:  # that check sent it back to the model
-        return
-    if job.tool and job.tool.effect == "delegate":
+        if job.call not in session.draft.open_calls:  # that check sent it back to the model
+            return
+    if job.effect == "delegate":
         yield from _delegate_together(session, toolkit)
     else:
         yield from settle(session, job)
+
+
+def _read_or_ask(session: Session, toolkit: Toolkit, job: CallJob) -> Steps[bool]:
+    """False if the read has an approval, a retry or a wait, and so must be settled as an effect is."""
+    if job.tool and asks_user(job.tool) and not job.facts.problem:
+        hold_question(session, job)
+    if not is_plain_read(session, job):
+        return False
+    reads = yield from read_together(session, toolkit, job)
+    assumptions.remember_readings(session, reads)
+    if any(outcome.timed_out for _, outcome in reads):
+        checkpoint_after_timeout(session)
+    return True
 
 
 def _send_back(session: Session) -> bool:

@@ -30,7 +30,7 @@ from waypost._runs.calls.settle import Reapprovals
 from waypost._runs.calls.waiting import hold_run
 from waypost._runs.handover.working import hash_file
 from waypost._runs.options import Assumption
-from waypost._runs.session.driver import hands_over
+from waypost._runs.session.driver import Driver
 from waypost._runs.session.session import Session
 
 _OUTDATED = "things have changed since you made this call, as the next message says. Make it again if it is right."
@@ -52,7 +52,9 @@ class _LastLook:
 
 def has_beliefs(session: Session) -> bool:
     """A plain transcript gets no notices of time away. Changed files alone are not working state."""
-    return hands_over(session) or bool(session.options.get("assumptions")) or session.draft.facts.has_working_state
+    if session.memos[Driver].hands_over or session.options.get("assumptions"):
+        return True
+    return session.draft.facts.has_working_state
 
 
 def _hold_id(name: str) -> str:

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 
 from msgspec import Struct
 
 from waypost._base.errors import WAITS, RunNotFound
+from waypost._effects.ledger import Ledger
 from waypost._journal.reader import Journal
 from waypost._journal.records import Progress
 from waypost._storage import Storage
 from waypost._storage.catalog import Point
 from waypost._storage.schedule import Entry
+
+_SOONEST_LOOK_SECONDS = 2
+_LATEST_LOOK_SECONDS = 300
 
 
 class Outlook(Struct, frozen=True, kw_only=True):
@@ -22,6 +27,7 @@ class Outlook(Struct, frozen=True, kw_only=True):
     is_finished: bool = False  # for good, so even a submission does not make it due
     status: str = ""
     wake_at: float | None = None  # when time alone will make it due
+    look_at: float | None = None  # when to ask again, though nothing has stirred it; never later than `wake_at`
     reached: str = ""  # changes whenever it or a descendant gets further
     needs: tuple[str, ...] = ()  # the ids of its holds that wait for a person
 
@@ -41,6 +47,8 @@ def outlook(storage: Storage, run: int) -> Outlook:
     items = set(storage.inbox.kinds(run)) - {"handover"}
     wake_at = _wake_at(progress, children)
     has_work = bool(items) or _has_work(progress, children, owner_died=holding.is_held)
+    has_work = has_work or _is_doubt_lifted(storage, Point(run, head), progress)
+    look_at = min(filter(None, [wake_at, _next_look_at_doubts(progress, storage.now)]), default=None)
     is_stopped = "cancel" in items or progress.finished or progress.status == "failed"
     return Outlook(
         is_due=not is_stopped and (has_work or (wake_at is not None and wake_at <= storage.now())),
@@ -49,6 +57,7 @@ def outlook(storage: Storage, run: int) -> Outlook:
         is_finished=progress.finished,
         status=progress.status,
         wake_at=None if is_stopped else wake_at,
+        look_at=None if is_stopped else look_at,
         reached=" ".join(
             [f"{progress.turn}.{progress.steps}", *(child.reached for child in children if child.reached)]
         ),
@@ -87,7 +96,31 @@ def _has_work(progress: Progress, children: list[Outlook], *, owner_died: bool) 
         return True
     if progress.status not in ("waiting", "sleeping"):
         return False
-    return owner_died or any(needs_parent(child) for child in children)
+    # Someone may have had the lease for a moment since the owner died, and only the call then shows it.
+    is_cut_short = owner_died or any(pending.stage == "running" for pending in progress.pending)
+    return is_cut_short or any(needs_parent(child) for child in children)
+
+
+def _is_doubt_lifted(storage: Storage, head: Point, progress: Progress) -> bool:
+    """A call in doubt needs no person once another branch has seen the same effect through."""
+    keys = [pending.key for pending in progress.pending if pending.hold == "in_doubt" and not pending.of_call]
+    if not keys or progress.status != "waiting":
+        return False
+    catalog = storage.catalog
+    try:
+        ledger = Ledger(Journal(catalog), catalog.find(catalog.name(head.run)), head.seq)
+    except RunNotFound:  # it has just been deleted
+        return False
+    ledger.refresh(force=True)
+    return any(map(ledger.has_finished, keys))
+
+
+def _next_look_at_doubts(progress: Progress, now: Callable[[], float]) -> float | None:
+    """Another branch's outcome stirs no row, since that would slow every turn. Old holds are looked at seldom."""
+    if progress.status != "waiting" or not any(pending.hold == "in_doubt" for pending in progress.pending):
+        return None
+    pause = (now() - progress.worked) / 10
+    return now() + min(max(pause, _SOONEST_LOOK_SECONDS), _LATEST_LOOK_SECONDS)
 
 
 def needs_parent(child: Outlook) -> bool:

@@ -73,9 +73,9 @@ def held_call(run: str, fold: Fold, id: str, ruling: Ruling, when: float, *, liv
     if pending is None or not hold.is_hold:
         raise UsageError(f"Call {id} does not wait for a person. Resume the run.")
     if not hold.needs_person:
-        raise UsageError(f"Call {id} waits for a {hold.status}, not for a person. Next: {hold.next_step(run)}.")
+        raise UsageError(f"Call {id} waits for a {hold.status}, not for a person. Next: {hold.next_step(run)}")
     if ruling not in _RULINGS.get(pending.hold or "in_doubt", ()):
-        raise UsageError(f"Call {id} is {hold.status}, so '{ruling}' does not apply. Use {hold.next_step(run)}.")
+        raise UsageError(f"Call {id} is {hold.status}, so '{ruling}' does not apply. Use {hold.next_step(run)}")
     if ruling == "approve" and pending.wake_at and when >= pending.wake_at:
         raise UsageError(f"The time to approve call {id} ended at {spell_time(pending.wake_at)}. Resume the run.")
     return hold, pending

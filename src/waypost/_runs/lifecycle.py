@@ -32,7 +32,7 @@ from waypost._runs.handover.working import WorkingNotes
 from waypost._runs.inbox.taking import lift_cancels, take_decisions, take_inbox
 from waypost._runs.options import Budget, RunOptions, check_id, check_options
 from waypost._runs.session import content
-from waypost._runs.session.driver import Driver, LoopPolicy, loop_policy_for
+from waypost._runs.session.driver import Driver, LoopPolicy, loop_policy_for, note_window_options
 from waypost._runs.session.events import tell
 from waypost._runs.session.relatives import Relatives
 from waypost._runs.session.seen import check_seen
@@ -69,7 +69,7 @@ def open_session(
         from waypost._context.state_parser import read_state_file
 
         if options.get("goal") is not None:
-            raise UsageError("A state file has its own mandate. Give a goal or a state file, not both.")
+            raise UsageError("A state file has its own goal. Give a goal or a state file, not both.")
         options = options.copy()
         options["goal"], notes = read_state_file(file)
 
@@ -96,6 +96,7 @@ def _open(store: AnyStore, id: str, options: RunOptions, create: bool, prepare: 
     try:
         faults.reach("lease.taken")
         session = Session(storage, run, lease, Secrets(secrets_of(store) | storage.secrets), options)
+        note_window_options(session)
         prepare(session)
         return session
     except BaseException as error:

@@ -31,13 +31,20 @@ class Policy(Struct, frozen=True, kw_only=True):
     """When `advance` commits. The conditions combine, and `Policy()` has none: checkpoints are then manual.
 
     Without a policy, every step commits. No policy skips the commits around a call that is not a read.
+
+    Attributes:
+        every_turns: Commit once this many turns have ended since the last checkpoint.
+        every_seconds: Commit at the first step that ends this long after the last checkpoint.
+        after_decision: Commit when a decision is recorded in the working state.
+        before_tools: The names of reads that are risky enough to commit first.
+        on_timeout: Commit when a tool or a model call runs out of time.
     """
 
     every_turns: int | None = None
     every_seconds: float | None = None
     after_decision: bool = False
-    before_tools: Sequence[str] = ()  # reads that are risky enough to commit first
-    on_timeout: bool = False  # when a tool or a model call runs out of time
+    before_tools: Sequence[str] = ()
+    on_timeout: bool = False
 
     def __post_init__(self) -> None:
         check_positive("every_turns", self.every_turns, whole=True)
@@ -75,7 +82,7 @@ class _Checked(Struct, frozen=True):
 
 
 class Assumption(_Checked, frozen=True, kw_only=True):
-    """Something that a run relies on. `check()`, sync or async, gives its present value.
+    """Something that a run relies on, under a `name`. `check()`, sync or async, gives its present value.
 
     Once the value is `max_age` seconds old, it is checked again before the next effect or turn. The model is
     told of a change. If a `critical` one has changed, or cannot be checked, the run waits for a person.
@@ -146,6 +153,8 @@ def check_options(options: RunOptions) -> None:
 
 def check_id(id: str) -> str:
     is_text = isinstance(id, str) and 0 < len(id) <= 128 and id.isprintable()
+    if is_text and id.count("@") == 1 and id.partition("@")[2].removeprefix("turn:").isdecimal():
+        raise UsageError(f"{id!r:.60} cannot be a run id: it names a checkpoint. Leave out the '@' and what follows.")
     if not is_text or id[0] in "-." or not _NOT_IN_IDS.isdisjoint(id):
         raise UsageError(
             f"{id!r:.60} cannot be a run id. Use 1 to 128 printable characters, with no space, '@' or slash, "
@@ -163,5 +172,5 @@ def one_ruling(done: Any, retry: bool, failed: str | None) -> tuple[Ruling, Any]
     if failed is not None:
         given.append(("failed", failed))
     if len(given) != 1:
-        raise UsageError("Give exactly one verdict: done with the result, retry, or failed with the reason.")
+        raise UsageError("Give exactly one decision: done with the result, retry, or failed with the reason.")
     return given[0]

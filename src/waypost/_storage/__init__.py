@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from waypost._base.errors import UsageError
+from waypost._base.errors import UsageError, install_advice
 from waypost._storage.blobs import Blobs
 from waypost._storage.catalog import Catalog
 from waypost._storage.database import WAITS_FORMAT, WITH_WAITS, Database
@@ -31,7 +31,7 @@ class Storage:
     """
 
     def __init__(self, location: str | os.PathLike[str] | None, lease_seconds: float) -> None:
-        self.address = _locate(location)
+        self.address = address_of(location)
         self.location = self.address
         self.shared = "://" in self.address
         self.secrets: dict[str, str] = {}
@@ -56,7 +56,7 @@ class Storage:
         self.leases = Leases(self.db, self.folder / "locks", lease_seconds)
         presence = self.leases.presence
         self.blobs = Blobs(self.db, FolderPacks(self.folder / "packs", presence.is_present, self.reserve), presence)
-        self.catalog = Catalog(self.db, self.leases, self.blobs, self.folder / "workspaces")
+        self.catalog = Catalog(self.db, self.leases, self.blobs, self.location, self.folder / "workspaces")
 
     def _open_shared(self, lease_seconds: float) -> None:
         try:
@@ -85,7 +85,7 @@ class Storage:
             db.close()
             raise
         self.blobs = Blobs(db, packs, presence)
-        self.catalog = SharedCatalog(db, self.leases, self.blobs)
+        self.catalog = SharedCatalog(db, self.leases, self.blobs, self.location)
 
     def transaction(self, work: Callable[[], T], *, scope: Sequence[str] | None = None) -> T:
         """Run `work` atomically. It must be safe to run again. `Database.transaction` explains `scope`."""
@@ -129,7 +129,7 @@ def local_folder() -> Path:
 
 def printable_location(location: str | os.PathLike[str] | None) -> str:
     """What `Storage.location` would be, without opening the store."""
-    address = _locate(location)
+    address = address_of(location)
     if "://" not in address:
         return address
     try:
@@ -139,11 +139,25 @@ def printable_location(location: str | os.PathLike[str] | None) -> str:
     return parse_address(address).location
 
 
+def without_password(text: str) -> str:
+    """Any PostgreSQL URL in the text keeps its user and its other parameters. libpq can find the password itself."""
+    start, scheme, rest = text.partition("://")
+    if not start.endswith(("postgresql", "postgres")) or not scheme:
+        return text
+    from urllib.parse import unquote
+
+    base, _, query = rest.partition("?")
+    user, at_sign, place = base.rpartition("@")
+    kept = [part for part in query.split("&") if part and "password=" not in unquote(part)]
+    url = f"{start}://{user.partition(':')[0]}{at_sign}{place}"
+    return f"{url}?{'&'.join(kept)}" if kept else url
+
+
 def _needs_package(error: ImportError) -> UsageError:
-    return UsageError(f"A PostgreSQL store needs {error.name or 'psycopg'}. Install waypost[postgres].")
+    return UsageError(f"A PostgreSQL store needs {error.name or 'psycopg'}. {install_advice('postgres')}")
 
 
-def _locate(location: str | os.PathLike[str] | None) -> str:
+def address_of(location: str | os.PathLike[str] | None) -> str:
     if location is None:
         location = os.environ.get("WAYPOST_STORE") or None
     if location is None:

@@ -111,7 +111,10 @@ def _parent(run: int | None, seq: int | None) -> Point | None:
 class Catalog:
     """The runs of one store. Where `run` is an integer, it is a run's number."""
 
-    def __init__(self, db: Database, leases: Leases, blobs: Blobs, workspaces: Path | None = None) -> None:
+    def __init__(
+        self, db: Database, leases: Leases, blobs: Blobs, location: str, workspaces: Path | None = None
+    ) -> None:
+        self._location = location
         self._workspaces = workspaces
         self.db = db
         self.blobs = blobs
@@ -138,7 +141,7 @@ class Catalog:
         """The run with that id. Raises `RunNotFound`."""
         rows = self.db.query(f"SELECT number, id, family FROM runs WHERE id = ? AND {_HEAD} IS NOT NULL", (id,))
         if not rows:
-            raise RunNotFound(f"There is no run {id} in this store. `waypost ls` lists the runs.")
+            raise RunNotFound(f"There is no run {id} in the store {self._location}. `waypost ls` lists the runs.")
         return RunRow(*rows[0])
 
     def name(self, run: int) -> str:
@@ -316,7 +319,7 @@ class Catalog:
         for turn, status, dropped in self.db.query(sql, (point.key,)):
             if not dropped:
                 return turn, status
-            problem = "was dropped by retention"
+            problem = "has been pruned"
         name = self.name(point.run)
         raise RunNotFound(f"Checkpoint {name}@{point.seq} {problem}. `waypost log {name}` lists the others.")
 

@@ -18,7 +18,13 @@ _PAGE = 256
 
 
 class Copied(Struct, frozen=True, kw_only=True):
-    """How much `Store.copy_from` copied."""
+    """How much `Store.copy_from` copied.
+
+    Attributes:
+        runs: The number of runs.
+        checkpoints: The number of their checkpoints.
+        blobs: The number of blobs.
+    """
 
     runs: int
     checkpoints: int
@@ -43,7 +49,7 @@ def _copy(source: Storage, target: Storage) -> Copied:
         runs = source.catalog.all_runs()
         busy = [run.id for run in runs if run.id and source.leases.is_owned(run.number)]
         if busy:
-            raise RunBusy(f"These runs are at work, and two copies would repeat effects: {name_some(busy)}. Stop them.")
+            raise RunBusy(f"These runs are running, and two copies would repeat effects: {name_some(busy)}. Stop them.")
         _check_ids(target, {run.id for run in runs if run.id})
         places = _copy_blobs(source, target)
         faults.reach("copy.packed")

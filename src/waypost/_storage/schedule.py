@@ -1,7 +1,7 @@
 """Submitted runs, and when a worker should next look at each.
 
-A time here is only a hint, which is never late. Whether a run is due is decided from its journal and its inbox.
-Whatever may change that *stirs* the run's row in its own transaction, and a worker decides with the row locked.
+A time here is only a hint. Whether a run is due is decided from its journal and its inbox.
+Whatever may change those *stirs* the run's row in its own transaction, and a worker decides with the row locked.
 """
 
 from __future__ import annotations

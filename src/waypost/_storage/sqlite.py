@@ -57,6 +57,8 @@ class SQLite:
         connection = apsw.Connection(str(self.path))
         try:
             connection.set_busy_handler(_Waiter(self.path))
+            # Or SQLite plans some statements for their values, and so compiles them again at each use.
+            connection.config(apsw.SQLITE_DBCONFIG_ENABLE_QPSG, 1)
             # A short log wraps round sooner, and a sync that overwrites is cheaper than one that grows the file.
             connection.execute(
                 "PRAGMA synchronous=FULL; PRAGMA fullfsync=ON; "

@@ -33,12 +33,21 @@ _STALE_SECONDS = 3600
 
 
 class Collected(Struct, frozen=True, kw_only=True):
-    """What `Store.gc` removed. The sizes are of the database and the packs together."""
+    """What `Store.gc` removed.
 
-    expired: list[str]  # the episodes whose retention had run out
-    checkpoints: int  # of deleted runs
+    Attributes:
+        expired: The episodes whose retention had run out.
+        checkpoints: How many checkpoints of deleted runs.
+        blobs: How many blobs that nothing needed.
+        leftovers: How many packs that held nothing indexed, such as those of killed writers.
+        bytes_before: The size of the database and the packs together, before.
+        bytes_after: And afterwards.
+    """
+
+    expired: list[str]
+    checkpoints: int
     blobs: int
-    leftovers: int  # packs that held nothing indexed, such as those of killed writers
+    leftovers: int
     bytes_before: int
     bytes_after: int
 

@@ -23,37 +23,71 @@ _KINDS = {FILE: "file", trees.FOLDER: "folder", LINK: "link", trees.FIFO: "fifo"
 
 
 class MessageChange(Struct, frozen=True):
-    """A message that only one of the two contexts has."""
+    """A message that only one of the two contexts has.
 
-    change: str  # removed or added
-    index: int  # in the context that has it
+    Attributes:
+        change: `removed` or `added`.
+        index: Its place in the context that has it.
+        origin: Who it is from, as in `RunView.origins`.
+        message: The message, in its dialect.
+    """
+
+    change: str
+    index: int
     origin: str
     message: Any
 
 
 class StateChange(Struct, frozen=True):
-    """A value of the state that differs. `path` has the keys and indexes that lead to it."""
+    """A value of the state that differs.
 
-    change: str  # removed, added or changed
+    Attributes:
+        change: `removed`, `added` or `changed`.
+        path: The keys and indexes that lead to it.
+        old: Its earlier value, unless it was added.
+        new: Its later value, unless it was removed.
+    """
+
+    change: str
     path: list[Any]
     old: Any
     new: Any
 
 
 class FileChange(Struct, frozen=True):
-    """A path of the workspace that differs."""
+    """A path of the workspace that differs.
 
-    change: str  # removed, added or changed; or renamed, if renames were asked for
+    Attributes:
+        change: `removed`, `added` or `changed`; or `renamed`, if renames were asked for.
+        path: From the workspace's root.
+        kind: `file`, `folder`, `link` or `fifo`.
+        patch: In git's form. It is empty for folders, FIFOs and what is under `.git`.
+        old_path: The earlier path of one that was renamed.
+        lines_added: How many lines the patch adds.
+        lines_removed: How many it removes.
+    """
+
+    change: str
     path: str
-    kind: str  # file, folder, link or fifo
-    patch: str = ""  # in git's form; empty for folders, FIFOs and what is under `.git`
-    old_path: str | None = None  # of one that was renamed
+    kind: str
+    patch: str = ""
+    old_path: str | None = None
     lines_added: int = 0
     lines_removed: int = 0
 
 
 class Diff(Struct, frozen=True, kw_only=True):
-    """What `Store.diff` found. `files` is None if retention has dropped either checkpoint."""
+    """What `Store.diff` found between two checkpoints.
+
+    Attributes:
+        old: The first checkpoint.
+        new: The second checkpoint.
+        messages: The messages that only one context has.
+        state: The values of `state` that differ.
+        files: The paths that differ. None if either checkpoint has been pruned.
+        refs: The git refs that differ.
+        hidden: With `all=False`, how many more files differ, under `.git` or ignored by git.
+    """
 
     old: str
     new: str
@@ -61,7 +95,7 @@ class Diff(Struct, frozen=True, kw_only=True):
     state: list[StateChange]
     files: list[FileChange] | None
     refs: list[RefMove]
-    hidden: int = 0  # with `all=False`, how many more files differ, under `.git` or ignored by git
+    hidden: int = 0
 
 
 class FileFilter(NamedTuple):

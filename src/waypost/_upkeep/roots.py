@@ -101,6 +101,14 @@ class Reach:
         self._chunked: set[bytes] = set()
         self.hashes: set[bytes] = set()
 
+    def copy(self) -> Reach:
+        """One that has all that this one has, and goes on by itself."""
+        other = Reach(self._blobs)
+        other._trees = self._trees.copy()
+        other._chunked = self._chunked.copy()
+        other.hashes = self.hashes.copy()
+        return other
+
     def add(self, ref: bytes, is_tree: bool) -> None:
         """Add the blobs of one content, or of a folder and all under it."""
         if not is_tree:

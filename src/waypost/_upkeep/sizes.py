@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import Counter
+from collections.abc import Iterator
+from operator import itemgetter
 
 from msgspec import Struct
 
@@ -17,14 +20,23 @@ _NO_RUN = 0
 
 
 class RunSize(Struct, frozen=True, kw_only=True):
-    """A line of `Store.sizes`. Sizes are as stored, after compression, and cover the history that a fork inherits."""
+    """A line of `Store.sizes`. Sizes are as stored, after compression, and cover the history that a fork inherits.
+
+    Attributes:
+        id: The run's id.
+        checkpoints: How many checkpoints it has.
+        restorable: How many of them have not been pruned.
+        journal_bytes: The size of its journal.
+        file_bytes: The size of its snapshots and whole tool outputs.
+        unshared_bytes: The part of `file_bytes` that nothing else needs, which deleting the run would free.
+    """
 
     id: str
     checkpoints: int
     restorable: int
     journal_bytes: int
-    file_bytes: int  # snapshots and whole tool outputs
-    unshared_bytes: int  # the part of `file_bytes` that nothing else needs, which deleting the run would free
+    file_bytes: int
+    unshared_bytes: int
 
 
 def sizes(storage: Storage) -> list[RunSize]:
@@ -44,8 +56,9 @@ def _sizes(storage: Storage) -> list[RunSize]:
 
     journal_bytes: dict[int, int] = {}
     file_bytes: dict[int, int] = {}
-    for run in runs:
-        journal_bytes[run.number], hashes = _measure(storage, run)
+    for run, tally in _tallies(storage, runs):
+        journal_bytes[run.number] = tally.journal_bytes
+        hashes = tally.reach.hashes
         file_bytes[run.number] = sum(lengths.get(digest, 0) for digest in hashes)
         claim(hashes, run.number)
     reach = Reach(storage.blobs)
@@ -69,16 +82,70 @@ def _sizes(storage: Storage) -> list[RunSize]:
     return sorted(found, key=lambda size: -size.journal_bytes - size.file_bytes)
 
 
-def _measure(storage: Storage, run: StoredRun) -> tuple[int, set[bytes]]:
-    """The bytes of the run's records, inherited ones too, and the hashes of the blobs that they keep."""
+class _Tally:
+    """The bytes of some spans' records, and the blobs that they keep."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self.journal_bytes = 0
+        self.reach = Reach(storage.blobs)
+
+    def copy(self) -> _Tally:
+        other = _Tally(self._storage)
+        other.journal_bytes = self.journal_bytes
+        other.reach = self.reach.copy()
+        return other
+
+    def add(self, span: Span) -> None:
+        self.journal_bytes += self._storage.maintenance.journal_bytes(*span)
+        for ref, is_tree in named_by(Journal(self._storage.catalog), span):
+            self.reach.add(ref, is_tree)
+
+
+def _tallies(storage: Storage, runs: list[StoredRun]) -> Iterator[tuple[StoredRun, _Tally]]:
+    """Forks come in the order of what they inherit, so each one reads only what the one before it did not."""
     journal = Journal(storage.catalog)
-    reach = Reach(storage.blobs)
-    journal_bytes = 0
+    inheritances = []
+    for run in runs:
+        spans: list[Span] = []
+        with _warning_of_damage(run):
+            spans = sorted(inherited_spans(journal, run.number))
+        inheritances.append((spans, run))
+    shared = _Tally(storage)
+    counted: list[Span] | None = []  # what `shared` has; None if damage has cut it short
+    for spans, run in sorted(inheritances, key=itemgetter(0)):
+        rest = None if counted is None else _beyond(counted, spans)
+        if rest is None:
+            shared = _Tally(storage)
+            rest = spans
+        counted = None
+        with _warning_of_damage(run):
+            for span in rest:
+                shared.add(span)
+            counted = spans
+        tally = shared.copy()
+        with _warning_of_damage(run):
+            tally.add(Span(run.number, 1, run.head))
+        yield run, tally
+
+
+def _beyond(start: list[Span], spans: list[Span]) -> list[Span] | None:
+    """What `spans` have after `start`. None unless they begin with it."""
+    if not start:
+        return spans
+    *whole, last = start
+    if spans[: len(whole)] != whole or len(spans) < len(start):
+        return None
+    run, first, end = spans[len(whole)]
+    if (run, first) != (last.run, last.first) or end < last.last:
+        return None
+    rest_of_last = [Span(run, last.last + 1, end)] if end > last.last else []
+    return rest_of_last + spans[len(start) :]
+
+
+@contextlib.contextmanager
+def _warning_of_damage(run: StoredRun) -> Iterator[None]:
     try:
-        for span in [Span(run.number, 1, run.head), *inherited_spans(journal, run.number)]:
-            journal_bytes += storage.maintenance.journal_bytes(*span)
-            for ref, is_tree in named_by(journal, span):
-                reach.add(ref, is_tree)
+        yield
     except StoreDamaged:
         warn(f"Run {run.id} is damaged, so its size is too low. Run `waypost verify`.")
-    return journal_bytes, reach.hashes

@@ -23,22 +23,37 @@ from waypost._workspace import trees
 
 
 class Damage(Struct, frozen=True, kw_only=True):
-    """One fault. `run` is None for one in the store as a whole, or in what is left of a deleted run."""
+    """One fault that `Store.verify` found.
+
+    Attributes:
+        problem: What is wrong.
+        run: The run's id. None for a fault in the store as a whole, or in what is left of a deleted run.
+        checkpoints: The SEQs that it spoils.
+    """
 
     problem: str
     run: str | None = None
-    checkpoints: list[int] = []  # those that it spoils
+    checkpoints: list[int] = []
 
 
 class StoreVerdict(Struct, frozen=True, kw_only=True):
-    """What `Store.verify` found."""
+    """What `Store.verify` found.
+
+    Attributes:
+        ok: Whether nothing is damaged.
+        runs: How many runs were checked.
+        checkpoints: How many checkpoints.
+        blobs: How many blobs.
+        damage: The faults.
+        last_good: For each damaged run, the latest SEQ that can be forked from, if there is one.
+    """
 
     ok: bool
     runs: int
     checkpoints: int
     blobs: int
     damage: list[Damage]
-    last_good: dict[str, int | None]  # for each damaged run, the latest SEQ that can be forked from
+    last_good: dict[str, int | None]
 
 
 def verify(storage: Storage) -> StoreVerdict:

@@ -167,16 +167,18 @@ class Restore(EditFolder):
 
 class Revert(EditFolder):
     at: int | str
+    keep: tuple[str, ...] = ()
 
     def edit(self, store: Store, *, dry_run: bool) -> FolderEdit:
-        return store.revert(self.run, self.at, dry_run=dry_run, seen=self.seen)
+        return store.revert(self.run, self.at, keep=self.keep, dry_run=dry_run, seen=self.seen)
 
 
 class Apply(EditFolder):
     to: str
+    keep: tuple[str, ...] = ()
 
     def edit(self, store: Store, *, dry_run: bool) -> FolderEdit:
-        return store.apply(self.run, to=self.to, dry_run=dry_run, seen=self.seen)
+        return store.apply(self.run, to=self.to, keep=self.keep, dry_run=dry_run, seen=self.seen)
 
 
 ACTIONS: dict[str, type[Action]] = {

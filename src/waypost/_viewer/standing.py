@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections import Counter
 
-from waypost._base.errors import OpenCall
+from waypost._base.directions import Directions
+from waypost._base.errors import OpenCall, spell_choices
 from waypost._effects.ledger import own_children
-from waypost._journal.extensions import FRAMEWORK, SUBMITTED
-from waypost._runs.access import fold_of, journal_of, row_of, setup_of, storage_of
+from waypost._runs.access import fold_of, journal_of, row_of, storage_of
 from waypost._runs.api.log import run_infos
 from waypost._runs.api.store import Store
 from waypost._runs.api.views import RunView, unread_signals
+from waypost._runs.session.next_step import directions_for
 from waypost._storage.catalog import Point, RunRow
 from waypost._viewer.display import PAGE, Json, shown, shown_arguments
 from waypost._viewer.effects import effect_row, own_and_foreign
@@ -30,7 +31,7 @@ def standing(store: Store, asked: At) -> Json:
         "workspace": shown(str(view.workspace)) if view.workspace else None,
         "has_files": fold_of(view).progress.tree is not None,
         "parent_run": view.parent_run,
-        "carry_on": _how_to_carry_on(store, view),
+        "carry_on": shown(_directions(view).once_due()),
         "holds": [_hold(store, view, call) for call in holds if call.needs_person],
         "waits": [_call(view, call) for call in holds if not call.needs_person],
         "messages": [shown(text) for text in messages[:PAGE]],
@@ -49,7 +50,7 @@ def _call(view: RunView, call: OpenCall) -> Json:
         "reason": shown(call.reason),
         "wake_at": call.wake_at.timestamp() if call.wake_at else None,
         "child": call.run,
-        "next_step": shown(call.next_step(view.id)),
+        "next_step": shown(spell_choices(call, view.id, _directions(view))),
     }
 
 
@@ -64,14 +65,8 @@ def _hold(store: Store, view: RunView, call: OpenCall) -> Json:
     return _call(view, call) | {"earlier": earlier, "is_decided": is_decided}
 
 
-def _how_to_carry_on(store: Store, view: RunView) -> str:
-    if parent := view.parent_run:
-        return f"It is a child, and goes on when {parent} does."
-    if SUBMITTED.of(setup_of(view)):
-        return "A worker of its queue carries it on."
-    if framework := FRAMEWORK.of(setup_of(view)):
-        return f"The run is driven by {shown(framework)}: carry on by starting your program again."
-    return f"Carry on with `waypost resume {view.id}`, or by starting your program again."
+def _directions(view: RunView) -> Directions:
+    return directions_for(storage_of(view), row_of(view), fold_of(view))
 
 
 def family(store: Store, run: RunRow) -> Json:

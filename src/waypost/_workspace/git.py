@@ -20,9 +20,16 @@ _BARE = re.compile(rb"(?im)^[ \t]*bare[ \t]*=.*$\n?")
 
 
 class RefMove(Struct, frozen=True):
-    """A git ref that differs. `old` or `new` is None where it does not exist."""
+    """A git ref that differs.
 
-    repository: str  # the path of its git folder
+    Attributes:
+        repository: The path of its git folder.
+        ref: Its name.
+        old: What it pointed to. None if it did not exist.
+        new: What it points to. None if it does not exist.
+    """
+
+    repository: str
     ref: str
     old: str | None
     new: str | None

@@ -100,7 +100,8 @@ class _Wrapping:
             warn(unsaved)
         if program.stopped_by:
             recorder.finish(-program.stopped_by, is_finished=False)
-            raise RunPaused(f"Run {session.run.id} was stopped by {program.stopped_by.name}, and is saved.")
+            stopped = f"Run {session.run.id} was stopped by {program.stopped_by.name}, and is saved."
+            raise RunPaused(f"{stopped} {session.directions().carry_on()}")
         is_at_rest = not (self._file and (session.fold.progress.pending or session.fold.model_is_next()))
         recorder.finish(exit_code, is_finished=exit_code == 0 and is_at_rest)
         return Ending(exit_code if exit_code >= 0 else 128 - exit_code, self.profile.has_sessions and not unsaved)

@@ -158,7 +158,7 @@ class WaypostSandbox(SandboxEnvironment):
         """End the `environments`, whatever `task_name`, `config` and `interrupted` are. Their checkpoints stay."""
         with anyio.CancelScope(shield=True):
             for environment in environments.values():
-                await _on_thread(environment.as_type(cls)._end)  # noqa: SLF001
+                await _on_thread(environment.as_type(cls)._end)  # noqa: SLF001 - an instance of this class
 
     def _end(self) -> None:
         with self._store, self._episode:

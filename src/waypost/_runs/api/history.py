@@ -169,7 +169,13 @@ class History:
         return git_export.export_git(self._storage, id, head, to, branch, overwrite=overwrite)
 
     def search(self, query: str, *, kind: str | None = None, limit: int = 20) -> list[searching.SearchHit]:
-        """As `RunView.recall`, over every run. Exact matches come first, and near misses only if nothing is better."""
+        """Search every run's present branch. Exact matches come first, and near misses only if nothing is better.
+
+        Args:
+            query: Plain text.
+            kind: Only hits of this kind, as for `RunView.recall`.
+            limit: The most hits to return.
+        """
         check_positive("limit", 0 if limit is None else limit, whole=True)
 
         def recall_in(id: str) -> list[RecallHit]:

@@ -21,20 +21,57 @@ from waypost._storage.catalog import ListedRun, Point
 
 
 class RunInfo(Struct, frozen=True):
-    """A line of `Store.runs`. `status` is queued, running, interrupted, waiting, sleeping, paused, failed or done."""
+    """A line of `Store.runs`.
+
+    Attributes:
+        id: The run's id.
+        status: `queued`, `running`, `interrupted`, `waiting`, `sleeping`, `paused`, `failed` or `done`.
+        seq: Its latest checkpoint.
+        turn: How many replies the model has given.
+        time: When it last changed.
+        goal: Its goal's first 200 characters.
+        cost: As `Checkpoint.cost`.
+        parent_run: The id of the run whose child it is.
+    """
 
     id: str
     status: str
     seq: int
     turn: int
     time: datetime
-    goal: str  # its first 200 characters
-    cost: float | None = None  # as `Checkpoint.cost`
-    parent_run: str | None = None  # the id of the run whose child it is
+    goal: str
+    cost: float | None = None
+    parent_run: str | None = None
 
 
 class Checkpoint(Struct, frozen=True, kw_only=True):
-    """What a checkpoint records about itself, and its place among the run's branches when it was read."""
+    """What a checkpoint records about itself, and its place among the run's branches when it was read.
+
+    Attributes:
+        seq: Its number in the run.
+        kind: What it was made for, such as `step`, `intent`, `outcome`, `hold` or `rewind`.
+        time: When it was committed.
+        turn: How many replies the model had given.
+        summary: What happened, in one line.
+        label: The name that it was given, if any.
+        source: The checkpoint that a fork or a rewind goes on from.
+        parent: The SEQ that it follows. None at the start, and if that checkpoint is another run's.
+        current: False once a rewind has left its branch.
+        forks: The ids of the living runs that start here.
+        status: The run's status as it was recorded; `active` if the run was to go on.
+        reason: Why it was made, such as the cause of a pause or a failure.
+        resume_at: What comes next: `model`, `calls`, `person`, `wait` or `end`.
+        restorable: False once it has been pruned.
+        input_tokens: Sent to the model so far.
+        output_tokens: Received from the model so far.
+        context_tokens: The size of the context.
+        budget_left: What remains of each budget: `turns`, `tokens`, `seconds` and `cost`.
+        trace_id: The run's W3C trace id.
+        owner: The name of the owner that committed it.
+        clock: By each owner's name, how often it has taken the run.
+        versions: Those of the format, the model and whatever else the run records.
+        cost: US dollars spent so far. None unless every reply had a known price.
+    """
 
     seq: int
     kind: str
@@ -42,14 +79,14 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     turn: int
     summary: str
     label: str | None
-    source: str | None  # the checkpoint that a fork or rewind goes on from
-    parent: int | None  # the SEQ that it follows; None at the start, and if that checkpoint is another run's
-    current: bool  # false once a rewind has left its branch
-    forks: list[str]  # the living runs that start here
+    source: str | None
+    parent: int | None
+    current: bool
+    forks: list[str]
     status: str
     reason: str | None
-    resume_at: str  # model, calls, person or end
-    restorable: bool  # false once retention has dropped it
+    resume_at: str
+    restorable: bool
     input_tokens: int
     output_tokens: int
     context_tokens: int
@@ -58,7 +95,7 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     owner: str
     clock: dict[str, int]
     versions: dict[str, str]
-    cost: float | None = None  # US dollars spent so far; None unless every reply had a known price
+    cost: float | None = None
 
 
 def moment(seconds: float) -> datetime:

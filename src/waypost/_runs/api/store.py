@@ -90,7 +90,7 @@ class Store(History, Upkeep, Reaching):
             migrations: For each older version, a function that takes `state` to the next.
             differences: `keep` or `restore`, for a folder that differs from the checkpoint.
             hold_repeats: False lets this run repeat the outside effects of other branches, as rollouts do.
-            owner: Your name in the run's vector clock; `user@host` by default.
+            owner: The name that your checkpoints record; `user@host` by default.
             trace: A W3C trace id or `traceparent` for a new run.
             versions: Further versions for checkpoints to record.
             metadata: Plain data to keep with the run, merged by key.

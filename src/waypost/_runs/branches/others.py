@@ -26,11 +26,17 @@ from waypost._workspace.git_worktree import WorktreeState
 
 
 class OthersWork(Struct, frozen=True, kw_only=True):
-    """What a rewind takes back that the run did not do itself."""
+    """What a rewind takes back that the run did not do itself.
 
-    run: str | None  # the other run that did it. None for a person, or a program outside waypost
+    Attributes:
+        run: The other run that did it. None for a person, or a program outside waypost.
+        paths: The paths that it changed.
+        commits: Its git commits, each a short id and a subject.
+    """
+
+    run: str | None
     paths: list[str]
-    commits: list[str]  # each a short id and a subject
+    commits: list[str]
 
 
 class _Gap(NamedTuple):

@@ -30,12 +30,19 @@ from waypost._workspace.workspace import checked_folder
 
 
 class RewindPreview(Struct, frozen=True, kw_only=True):
-    """What a rewind would change, from the run and its folder as they are now."""
+    """What a rewind would change, from the run and its folder as they are now.
+
+    Attributes:
+        diff: The changes to the context, the state and the files.
+        unsaved: Paths whose changes no checkpoint holds.
+        effects: The outside effects since, which stay: each a dict of `tool`, `args`, `status` and `result`.
+        others: What it takes back that a person or another run did.
+    """
 
     diff: Diff
-    unsaved: list[str]  # paths whose changes no checkpoint holds
-    effects: list[dict[str, Any]]  # the outside effects since, which stay: tool, args, status and result
-    others: list[OthersWork] = []  # what it takes back that a person or another run did
+    unsaved: list[str]
+    effects: list[dict[str, Any]]
+    others: list[OthersWork] = []
 
 
 def preview(store: AnyStore, id: str, to: int | str, only: Only) -> RewindPreview:

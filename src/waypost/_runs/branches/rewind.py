@@ -257,9 +257,7 @@ def apply_rewind(session: Session, plan: RewindPlan, reason: str) -> Record:
     except BaseException as error:
         session.reload()
         if isinstance(error, Swept):
-            raise RunNotFound(
-                f"Checkpoint {plan.target.name} has just been dropped by retention. Choose another."
-            ) from None
+            raise RunNotFound(f"Checkpoint {plan.target.name} has just been pruned. Choose another.") from None
         raise
     record = session.fold.last
     if plan.restored or plan.worktree.target:

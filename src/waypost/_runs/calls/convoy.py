@@ -112,11 +112,11 @@ class Convoy:
             session.listener.next_look = max(session.listener.next_look, self._next_look)
         self._without_mail.discard(session)
         self._under_way.append(session)
-        session.share_sync = self._write
+        session.guests.share_sync = self._write
         try:
             step.run()
         finally:
-            session.share_sync = None
+            session.guests.share_sync = None
             self._under_way.pop()
             session.lock.release()
         self._ended.append(step)

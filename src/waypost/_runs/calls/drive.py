@@ -20,7 +20,10 @@ def drive(session: Session, steps: Steps[T]) -> T:
         while True:
             with session.lock:
                 invocations = steps.send(outcomes)
-            outcomes = _invoke(session, invocations)
+            if invocations[0].is_effect:
+                outcomes = invoke(invocations, session.memos[Driver].event_loop)
+            else:
+                outcomes = _invoke_with_signals(session, invocations)
             if session.is_inherited:  # the function has forked, and has returned in the child too
                 session.check_open()
     except StopIteration as end:
@@ -31,12 +34,9 @@ def drive(session: Session, steps: Steps[T]) -> T:
         session.stop.stop_deferring()
 
 
-def _invoke(session: Session, invocations: list[Invocation]) -> list[Outcome]:
-    event_loop = session.memos[Driver].event_loop
-    if invocations[0].is_effect:
-        return invoke(invocations, event_loop)
+def _invoke_with_signals(session: Session, invocations: list[Invocation]) -> list[Outcome]:
     try:
         session.stop.stop_deferring()
-        return invoke(invocations, event_loop)
+        return invoke(invocations, session.memos[Driver].event_loop)
     finally:
         session.stop.defer()

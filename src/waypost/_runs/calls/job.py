@@ -20,6 +20,8 @@ from waypost._effects.decide import CallFacts
 from waypost._effects.invoke import Invocation, Outcome, raise_halt
 from waypost._effects.toolkit import Toolkit
 from waypost._effects.tools import AnyTool, BadArguments, Call, TimeLimit, is_async
+from waypost._journal.kinds import EffectClass
+from waypost._runs.calls.replay import forget_names_inside
 from waypost._runs.session.events import tell, watchers
 from waypost._runs.session.session import Session
 
@@ -32,19 +34,26 @@ _CUT_OFF = "The reply was cut off before this call was complete, so it was not r
 class CallJob:
     """`call.dialect` is empty if code made the call, and no model waits for the result."""
 
-    __slots__ = ("arguments", "business", "call", "facts", "key", "tool", "undoes")
+    __slots__ = ("arguments", "business", "call", "effect", "facts", "key", "signature", "tool", "undoes")
 
     def __init__(self, session: Session, call: ToolCall, tool: AnyTool | None, problem: str = "") -> None:
         self.call = call
         self.tool = tool
+        self.effect: EffectClass = tool.effect if tool else "external"  # a tool that is missing may have done anything
         self.business = ""  # the mark of its business key, if it has one
         self.undoes = ""  # the key of the effect that it takes back
         self.arguments: dict[str, Any] = {}
-        pending = session.draft.pending(call.id)
-        self.key = pending.key if pending and pending.key else _new_key(session, call, tool)
-        if tool and not problem:
+        pending = session.draft.pending(call.id) if session.fold.progress.pending else None
+        if pending and pending.key:
+            self.key = pending.key
+        elif self.effect == "read" and call.id:
+            self.key = _key_of_read(session, call)
+        else:
+            self.key = os.urandom(16).hex()
+        self.signature = signature_of(tool) if tool else None
+        if self.signature and not problem:
             try:
-                self.arguments = signature_of(tool).bind(call.args) if call.dialect else call.args
+                self.arguments = self.signature.bind(call.args) if call.dialect else call.args
             except BadArguments as error:
                 problem = str(error)
         self.facts = CallFacts(tool, problem)
@@ -57,39 +66,38 @@ class CallJob:
         """A function may change its arguments. That must reach neither its next attempt nor the model's reply."""
         if LEAVES.issuperset(map(type, self.arguments.values())):
             return self.arguments
-        assert self.tool
+        assert self.signature
         args: dict[str, Any] = _unshared(self.call.args)
-        return signature_of(self.tool).bind(args) if self.call.dialect else args
+        return self.signature.bind(args) if self.call.dialect else args
 
     def invocation(self, session: Session) -> Invocation:
         """One attempt at the tool."""
         tool = self.tool
-        assert tool
-        signature = signature_of(tool)
+        signature = self.signature
+        assert tool and signature
         arguments = self._fresh_arguments()
         limit = None
         if watchers:
             tell("call", session, self.call)
         if signature.call_names:
+            forget_names_inside(session, self.call.id)
             context, limit = self._context(session, tool)
             arguments = arguments | dict.fromkeys(signature.call_names, context)
         return Invocation(tool.function, arguments, limit, tool.timeout, signature.is_async, tool.effect != "read")
 
     def ask(self, session: Session, hook: Callable[..., Any]) -> Steps[Outcome]:
         """Call the tool's `reconcile`, `approve` or `key`."""
-        assert self.tool
+        assert self.tool and self.signature
         context, limit = self._context(session)
-        arguments = signature_of(self.tool).for_hook(hook, self._fresh_arguments(), context)
+        arguments = self.signature.for_hook(hook, self._fresh_arguments(), context)
         (outcome,) = yield [Invocation(hook, arguments, limit, self.tool.timeout, is_async(hook))]
         raise_halt(outcome)
         return outcome
 
 
-def _new_key(session: Session, call: ToolCall, tool: AnyTool | None) -> str:
+def _key_of_read(session: Session, call: ToolCall) -> str:
     """A read has no intent to keep its key in, so that follows from what the journal has already."""
-    if tool and tool.effect == "read" and call.id:
-        return blake3(f"{session.run.id} {session.fold.trace} {call.id}".encode(errors="replace")).hexdigest(16)
-    return os.urandom(16).hex()
+    return blake3(f"{session.run.id} {session.fold.trace} {call.id}".encode(errors="replace")).hexdigest(16)
 
 
 def _unshared(value: Any) -> Any:

@@ -42,10 +42,11 @@ def conclude(
     if pending is None and not call.dialect and not draft.pending(call.id) and not draft.accounts_for_any():
         return status, value  # code has been given a recorded result: there is nothing new
     failure = None
-    try:
-        session.snapshot()
-    except WaypostError as error:
-        failure = error
+    if session.workspace:
+        try:
+            session.snapshot()
+        except WaypostError as error:
+            failure = error
     value = stage_outcome(session, call, pending, status, value)
     if pending and session.fold.progress.pending:
         spare_files_of(session, pending)
@@ -73,30 +74,32 @@ def whole_result(session: Session, recorded: Known) -> Any:
 
 def stage_outcome(session: Session, call: ToolCall, pending: Pending | None, status: CallStatus, value: Any) -> Any:
     """Stage a call's result and, if `pending` has begun an outside effect, its ledger line. Returns the result."""
-    may_have_media = type(value) is not str and bool(call.dialect) and status == "done"
-    parts = content.result_parts(value, call.dialect) if may_have_media else None
+    draft = session.draft
+    parts = None
+    if type(value) is not str and call.dialect and status == "done":
+        parts = content.result_parts(value, call.dialect)
     if parts:
         parts = _shown_parts(session, parts)
         value = content.as_text(parts)
-    is_asked_for_again = not call.dialect or (pending is not None and bool(pending.business))
+    is_asked_for_again = not call.dialect or (pending is not None and pending.business != "")
     if is_asked_for_again:
-        value = session.secrets.hide(as_data(value))  # the first answer must be like every later one
+        value = draft.secrets.hide(as_data(value))  # the first answer must be like every later one
     if pending and ((pending.began and pending.effect in OUTSIDE) or pending.business):
         line = Effect(pending.key, status, call.id, call.tool)
         if is_asked_for_again:
             line.result = value
         else:
-            line.message = session.draft.next_message_index()
+            line.message = draft.next_message_index()
         _add_line(session, pending, line)
     if call.dialect:
         add_result(session, call, parts or _shown(session, value), failed=status != "done")
         if status != "done" or type(value) is bytes or call.tool in BOOKKEEPING_NAMES:
             _note_result(session, call, status)
-    session.memos[LoopPolicy].on_outcome(session.draft, call, status, value)
+    session.memos[LoopPolicy].on_outcome(draft, call, status, value)
     progress = session.fold.progress
     if progress.steps or (pending and (pending.child or progress.failure or status == "failed")):
         _note_for_workflow(session, call, pending, status, value)
-    session.draft.drop_pending(call.id)
+    draft.drop_pending(call.id)
     if watchers:
         tell("outcome", session, (call, status, value))
     return value
@@ -144,7 +147,8 @@ def add_result(session: Session, call: ToolCall, shown: str | list[Part], *, fai
 
 def _shown(session: Session, value: Any) -> str:
     is_short = value is None or (type(value) is str and len(value) <= LEAST_SHOWN)  # spares looking up the window
-    return show(value, session.secrets, session.draft.keep, LEAST_SHOWN if is_short else result_limit(session))
+    draft = session.draft
+    return show(value, draft.secrets, draft.keep, LEAST_SHOWN if is_short else result_limit(session))
 
 
 def _shown_parts(session: Session, parts: list[Part]) -> list[Part]:

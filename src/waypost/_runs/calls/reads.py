@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from waypost._base.errors import RunPaused, RunWaiting, describe
+from waypost._base.errors import describe
 from waypost._effects.access import asks_user
-from waypost._effects.invoke import Outcome, halt_in
+from waypost._effects.invoke import Halt, Outcome, halt_in
 from waypost._effects.toolkit import Toolkit
 from waypost._runs.calls.job import CallJob, Steps, job_for
 from waypost._runs.calls.outcomes import stage_outcome
@@ -39,7 +39,7 @@ def read_together(session: Session, toolkit: Toolkit, first: CallJob) -> Steps[l
     checkpoint_if_due(session, now=is_risky)
     outcomes = yield [job.invocation(session) for job in jobs]
     reads = list(zip(jobs, outcomes, strict=True))
-    halts: list[RunWaiting | RunPaused] = []
+    halts: list[Halt] = []
     for job, outcome in reads:
         if session.fold.progress.pending and is_asleep_inside(session, job.call.id):
             halts.append(waiting(session))  # even if the tool has caught that

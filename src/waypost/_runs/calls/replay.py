@@ -45,6 +45,11 @@ def free_name(session: Session, name: str) -> None:
     session.draft.memos[Replay].names[""].pop(name, None)
 
 
+def forget_names_inside(session: Session, call_id: str) -> None:
+    """The call's tool starts from its top, and will name its waits again."""
+    session.draft.memos[Replay].names.pop(call_id, None)
+
+
 def find_named(session: Session, mark: str) -> Named | None:
     """What this branch has recorded under the mark."""
     if mark in session.draft.marks:  # its commit is yet to come
@@ -104,4 +109,4 @@ def start_again(session: Session) -> None:
 
 def raise_if_asleep(session: Session) -> None:
     if asleep := session.draft.memos[Replay].asleep:
-        raise RunWaiting(asleep.run, asleep.holds)
+        raise RunWaiting(asleep.run, asleep.holds, _directions=session.directions())

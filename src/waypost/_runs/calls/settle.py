@@ -21,13 +21,12 @@ from waypost._effects.results import as_data
 from waypost._effects.tools import OUTSIDE, AnyTool
 from waypost._journal import markers
 from waypost._journal.extensions import CHILD
-from waypost._journal.kinds import EffectClass
 from waypost._journal.records import Effect, Pending
 from waypost._runs.calls import retries, timers
 from waypost._runs.calls.child_files import apply_changes
 from waypost._runs.calls.child_holds import halt_of_child, set_aside_for_child, with_child
 from waypost._runs.calls.job import CallJob, Steps
-from waypost._runs.calls.other_branches import hold_if_undone, outcome_elsewhere
+from waypost._runs.calls.other_branches import hold_if_undone, outcome_elsewhere, outcomes_taken
 from waypost._runs.calls.outcomes import Settled, conclude, whole_result
 from waypost._runs.calls.replay import begin_anew, replay_state
 from waypost._runs.calls.waiting import hold_run, waiting
@@ -117,26 +116,17 @@ def _ask_hooks(session: Session, job: CallJob, tool: AnyTool) -> Steps[None]:
 
 def _gather(session: Session, job: CallJob) -> None:
     """Bring the facts that the journal and the ledger hold up to date."""
-    pending = session.draft.pending(job.call.id)
-    if pending and pending.stage == "running":  # this process left it, by an exception that was then caught
-        interrupt_now(session, pending)
-        pending = session.draft.pending(job.call.id)
-    if pending and pending.gave_up:
-        pending = retries.revived(session, pending)
-    is_outside = (pending.effect if pending else _effect_class(job)) in OUTSIDE
+    pending = _own_pending(session, job.call.id) if session.fold.progress.pending else None
+    is_outside = (pending.effect if pending else job.effect) in OUTSIDE
     recorded = None
     # A new call of an independent attempt has nothing to learn from other branches, of which there may be thousands.
     if is_outside and (session.fold.setup.hold_repeats or pending or job.business):
         session.ledger.refresh(force=pending is not None)
         if session.ledger.elsewhere:
-            recorded = outcome_elsewhere(session, job.call.id)
+            recorded = outcome_elsewhere(session, job.call.id, outcomes_taken(session, job))
             job.facts.unaccounted = _unaccounted(session, job)
     if job.business and not (recorded and recorded.status == "done"):
-        anywhere = is_outside and session.fold.setup.hold_repeats
-        is_void = partial(_is_undone, session) if job.call.dialect else None  # code that replays must find its result
-        recorded = (
-            session.ledger.of_business(job.business, None if anywhere else session.head, is_void=is_void) or recorded
-        )
+        recorded = _with_same_business(session, job, is_outside) or recorded
     if recorded and job.tool:
         is_elsewhere = recorded.key in session.ledger.elsewhere
         pending = inherit(pending or _new_pending(session, job), recorded, elsewhere=is_elsewhere)
@@ -148,10 +138,28 @@ def _gather(session: Session, job: CallJob) -> None:
     job.facts.recorded = recorded
 
 
+def _own_pending(session: Session, call_id: str) -> Pending | None:
+    """What this branch has of the call, made ready to be judged again."""
+    pending = session.draft.pending(call_id)
+    if pending and pending.stage == "running":  # this process left it, by an exception that was then caught
+        interrupt_now(session, pending)
+        pending = session.draft.pending(call_id)
+    if pending and pending.gave_up:
+        pending = retries.revived(session, pending)
+    return pending
+
+
+def _with_same_business(session: Session, job: CallJob, is_outside: bool) -> Known | None:
+    anywhere = is_outside and session.fold.setup.hold_repeats
+    is_void = partial(_is_undone, session) if job.call.dialect else None  # code that replays must find its result
+    within = None if anywhere else session.head
+    return session.ledger.of_business(job.business, within, is_void=is_void, taken=outcomes_taken(session, job))
+
+
 def _repeat_warning(session: Session, job: CallJob, verb: Verb) -> str:
     """Only for a model's new outside call, and before a person is asked to approve it."""
     is_new = job.facts.pending is None and verb in ("run", "needs_approval")
-    if is_new and job.call.dialect and _effect_class(job) in OUTSIDE:
+    if is_new and job.call.dialect and job.effect in OUTSIDE:
         return warn_of_repeat(session, job.call)
     return ""
 
@@ -159,10 +167,6 @@ def _repeat_warning(session: Session, job: CallJob, verb: Verb) -> str:
 def _is_undone(session: Session, effect: Known) -> bool:
     undo = session.ledger.of_business(mark_for("undo", effect.key))
     return undo is not None and undo.status == "done"
-
-
-def _effect_class(job: CallJob) -> EffectClass:
-    return job.tool.effect if job.tool else "external"
 
 
 def _unaccounted(session: Session, job: CallJob) -> int:
@@ -184,44 +188,46 @@ def _own_args(session: Session, call: ToolCall) -> Any:
 
 def _new_pending(session: Session, job: CallJob) -> Pending:
     call = job.call
-    return Pending(call.id, call.tool, effect=_effect_class(job), args=_own_args(session, call), business=job.business)
+    return Pending(call.id, call.tool, effect=job.effect, args=_own_args(session, call), business=job.business)
 
 
 def _begin(session: Session, job: CallJob) -> bool:
     """Commit the intent. False if another branch got in first, so that the call must be judged again."""
     tool = job.tool
     assert tool
-    timers.reopen_waits_inside(session, job.call.id)
-    if tool.effect == "read":
+    draft = session.draft
+    progress = session.fold.progress
+    if progress.pending:
+        timers.reopen_waits_inside(session, job.call.id)
+    if job.effect == "read":
         return True
-    if session.ledger.elsewhere and tool.effect in OUTSIDE and not job.call.dialect:
-        hold_if_undone(session, job, job.facts.pending or _new_pending(session, job))
-    begin_anew(session, job.call.id, f"Effect {tool.name}", even_if_finished=bool(job.undoes))
-    is_outside = tool.effect in OUTSIDE
-    if is_outside:
+    is_outside = job.effect in OUTSIDE
+    if not job.call.dialect or progress.steps or progress.failure or progress.finished:
+        _check_workflow(session, job)
+    if faults.harness and is_outside:
         harness().before_outside_effect()
     if len(session.running) == 1:
-        session.memos[StateUsers].forget()
-    savepoint = session.draft.savepoint()
+        session.memos.pop(StateUsers, None)
+    savepoint = draft.savepoint()
     pending = _running(session, job, tool)
-    session.draft.set_pending(pending)
-    kin = None
-    if is_outside:
-        session.draft.add_effect(_intent_line(job, tool, pending), job.business)
-        if session.fold.setup.hold_repeats and not is_unheld(tool):
-            if session.ledger.root:
-                _check_kin_of_tree(session)
-            else:
-                kin = session.ledger.kin
+    draft.set_pending(pending)
+    kin = _stage_intent_line(session, job, tool, pending) if is_outside else None
     try:
         session.commit("intent", files=False, kin=kin)
     except BaseException as error:
-        session.draft.return_to(savepoint)
+        draft.return_to(savepoint)
         if not isinstance(error, KinMoved):
             raise
         session.ledger.refresh(force=True)
         return False
     return True
+
+
+def _check_workflow(session: Session, job: CallJob) -> None:
+    """Before an effect of the program's own code, or any effect in a run that has had one."""
+    if session.ledger.elsewhere and job.effect in OUTSIDE and not job.call.dialect:
+        hold_if_undone(session, job, job.facts.pending or _new_pending(session, job))
+    begin_anew(session, job.call.id, f"Effect {job.call.tool}", even_if_finished=bool(job.undoes))
 
 
 def _check_kin_of_tree(session: Session) -> None:
@@ -239,7 +245,7 @@ def _running(session: Session, job: CallJob, tool: AnyTool) -> Pending:
         stage="running",
         key=job.key,
         effect=tool.effect,
-        before=session.snapshot(),
+        before=session.snapshot() if session.workspace else session.fold.progress.tree,
         began=time.time(),
         recovers=tool.effect != "external" or tool.reconcile is not None or tool.on_doubt == "tell",
         approved=earlier is not None and earlier.approved,
@@ -258,14 +264,23 @@ def _running(session: Session, job: CallJob, tool: AnyTool) -> Pending:
     return pending
 
 
-def _intent_line(job: CallJob, tool: AnyTool, pending: Pending) -> Effect:
+def _stage_intent_line(session: Session, job: CallJob, tool: AnyTool, pending: Pending) -> int | None:
+    """Returns the `kin` that the commit is to check, if any."""
     call = job.call
+    unheld = is_unheld(tool)
     if job.facts.pending and job.facts.pending.began:
-        return Effect(job.key, "again", call.id, tool.name)
-    args = call.args if call.dialect else pending.args
-    line = Effect(job.key, "begun", call.id, tool.name, args=args, unheld=is_unheld(tool), version=tool.version)
-    line.undoes = job.undoes
-    return line
+        line = Effect(job.key, "again", call.id, tool.name)
+    else:
+        args = call.args if call.dialect else pending.args
+        line = Effect(job.key, "begun", call.id, tool.name, args=args, unheld=unheld, version=tool.version)
+        line.undoes = job.undoes
+    session.draft.add_effect(line, job.business)
+    if unheld or not session.fold.setup.hold_repeats:
+        return None
+    if session.ledger.root:
+        _check_kin_of_tree(session)
+        return None
+    return session.ledger.kin
 
 
 def _attempt(session: Session, job: CallJob, number: int) -> Steps[Settled | None]:
@@ -282,6 +297,13 @@ def _attempt(session: Session, job: CallJob, number: int) -> Steps[Settled | Non
         error = ToolFailed(f"{conflict} Its result was: {outcome.value}")
     if error is None:
         return conclude(session, job.call, pending, "done", outcome.value)
+    return (yield from _after_failure(session, job, pending, outcome, error, number))
+
+
+def _after_failure(
+    session: Session, job: CallJob, pending: Pending | None, outcome: Outcome, error: BaseException, number: int
+) -> Steps[Settled | None]:
+    """The call has failed for good, or is to be tried again, or is in doubt."""
     why = describe(error, session.secrets.hide)
     assert job.tool
     retry = None if isinstance(error, ToolFailed) else job.tool.retry
@@ -289,7 +311,7 @@ def _attempt(session: Session, job: CallJob, number: int) -> Steps[Settled | Non
         _record_for_retry(session, later, outcome)
         job.facts.not_found = False
         return None
-    if isinstance(error, ToolFailed) or _effect_class(job) not in OUTSIDE:
+    if isinstance(error, ToolFailed) or job.effect not in OUTSIDE:
         if outcome.still_running:
             why += " It may still be running."
         return conclude(session, job.call, pending, "failed", why)

@@ -12,7 +12,6 @@ from waypost._effects.invoke import Invocation
 from waypost._journal import markers
 from waypost._journal.records import Pending
 from waypost._runs.calls.job import Steps
-from waypost._runs.calls.replay import Replay
 from waypost._runs.calls.waiting import hold_run, waiting
 from waypost._runs.session.session import Session
 from waypost._runs.session.standing import spell_time
@@ -72,7 +71,5 @@ def is_asleep_inside(session: Session, call_id: str) -> bool:
 
 def reopen_waits_inside(session: Session, call_id: str) -> None:
     """The tool starts again. Its waits keep their deadlines, and hold the run only once it comes to them."""
-    session.draft.memos[Replay].names.pop(call_id, None)
-    if session.fold.progress.pending:
-        for pending in _waits_inside(session, call_id):
-            session.draft.set_pending(replace(pending, hold=""))
+    for pending in _waits_inside(session, call_id):
+        session.draft.set_pending(replace(pending, hold=""))

@@ -9,7 +9,7 @@ from waypost._effects.access import is_bookkeeping
 from waypost._effects.toolkit import Offered, Toolkit
 from waypost._effects.tools import AnyTool, Tool
 from waypost._journal.extensions import TAKEN_NAMES
-from waypost._runs.session.driver import hands_over
+from waypost._runs.session.driver import Driver
 from waypost._runs.session.session import Session
 
 
@@ -34,7 +34,7 @@ def _note_taken_names(session: Session, listed: list[Offered]) -> None:
 
 def _built_in(session: Session) -> Iterable[AnyTool]:
     progress = session.fold.progress
-    if not (hands_over(session) or progress.context or progress.asks):
+    if not (session.memos[Driver].hands_over or progress.context or progress.asks):
         return ()
     from waypost._runs.handover.tools import handover_tools
 

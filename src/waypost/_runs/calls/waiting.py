@@ -23,7 +23,7 @@ def hold_run(session: Session, reason: str, *, is_new: bool = False, files: bool
 
 def waiting(session: Session) -> RunWaiting:
     holds = [call for call in open_calls(session.fold, live=True, ledger=session.ledger) if call.is_hold]
-    return RunWaiting(session.run.id, holds)
+    return RunWaiting(session.run.id, holds, _directions=session.directions())
 
 
 def hold_question(session: Session, job: CallJob) -> None:

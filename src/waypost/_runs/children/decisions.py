@@ -91,7 +91,7 @@ def _rule_from_outside(store: AnyStore, id: str, call: str, verdict: Verdict, se
     fold = journal_of(store).fold(Point(run.number, seq))
     if seen not in (None, seq):
         raise RunMoved(
-            f"Run {id} is at work, and has moved on since checkpoint {seen}. Look again with `waypost show {id}`."
+            f"Run {id} is running, and has moved on since checkpoint {seen}. Look again with `waypost show {id}`."
         )
     holds = {pending.id: pending for pending in fold.progress.pending if pending.hold}
     if call not in holds:

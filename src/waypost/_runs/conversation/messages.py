@@ -26,36 +26,41 @@ def append(session: Session, given: tuple[Any, ...]) -> None:
     messages = _checked(session, given)
     may_be_guest = session.guests.are_welcome and not any(map(_has_media, messages))  # media goes into the batch
     with session.staging() if may_be_guest else session.lock:
-        _stage(session, messages)
+        if session.closed:
+            session.check_open()
+        for message in messages:
+            if not isinstance(message, dict):
+                replies.take_response(session, message)
+            elif is_from_model(message):
+                replies.take_bare_message(session, message)
+            else:
+                _take_words_or_results(session, message)
+        session.draft.leave_boundary()
+        if session.fold.progress.pending:
+            _drop_holds_of_closed_calls(session)
 
 
 def _has_media(message: Json | Reply) -> bool:
     return not isinstance(message, Reply) and any(media_in(message))
 
 
-def _stage(session: Session, messages: list[Json | Reply]) -> None:
-    if session.closed:
-        session.check_open()
+def _take_words_or_results(session: Session, message: Json) -> None:
     draft = session.draft
-    for message in messages:
-        if not isinstance(message, dict):
-            replies.take_response(session, message)
-        elif is_from_model(message):
-            replies.take_bare_message(session, message)
-        else:
-            draft.add_message(message, TOOL if answered(message) else USER)
-            draft.find_open_calls()
-            draft.set_setback()
-    draft.leave_boundary()
-    if session.fold.progress.pending:
-        _drop_holds_of_closed_calls(session)
+    draft.add_message(message, TOOL if answered(message) else USER)
+    draft.find_open_calls()
+    draft.set_setback()
 
 
 def _checked(session: Session, given: tuple[Any, ...]) -> list[Json | Reply]:
     checked: list[Json | Reply] = []
     dialect = session.fold.setup.dialect
     for each in given:
-        message = _as_stored(each)
+        if type(each) is not dict:
+            _check_is_from_sdk(each)
+        try:
+            message = freeze(each, "message")
+        except UsageError as refusal:
+            message = _without_sdk_objects(each, refusal)
         if reply := read_response(message):
             check_same_dialect(reply.dialect, dialect)
             dialect = reply.dialect
@@ -68,18 +73,18 @@ def _checked(session: Session, given: tuple[Any, ...]) -> list[Json | Reply]:
     return checked
 
 
-def _as_stored(message: Any) -> Json:
-    if type(message) is not dict and not hasattr(message, "model_dump"):
+def _check_is_from_sdk(message: Any) -> None:
+    if not hasattr(message, "model_dump"):
         hint = "Write append(*messages)" if isinstance(message, list | tuple) else "For the user's words, use send()"
         raise UsageError(f"A message is a dict or an SDK response, not a {type(message).__name__}. {hint}.")
+
+
+def _without_sdk_objects(message: Any, refusal: UsageError) -> Any:
+    """For an SDK's object, or a dict with some inside."""
     try:
-        stored: Json = freeze(message, "message")
-    except UsageError as refusal:  # an SDK object, or a dict with some inside
-        try:
-            stored = freeze(plain(message), "message")
-        except RecursionError:
-            raise refusal from None
-    return stored
+        return freeze(plain(message), "message")
+    except RecursionError:
+        raise refusal from None
 
 
 def _drop_holds_of_closed_calls(session: Session) -> None:

@@ -118,20 +118,22 @@ def take_bare_message(session: Session, message: Json) -> None:
     # One Responses reply is several items. In the other dialects each message is a reply.
     continues = "type" in message and bool(fold.progress.reply) and fold.origins[-1] == MODEL
     draft.add_reply(Reply([message], "", "", 0, 0), continues=continues)
-    _judge_bare_reply(session, continues)
+    if refusal := refusal_in(message):
+        draft.add_setback("refused", refusal)
+    elif fold.progress.setback or fold.progress.setbacks or not draft.open_calls:
+        _judge_bare_reply(session, continues)
     if watchers:
         tell("reply", session)
 
 
 def _judge_bare_reply(session: Session, continues: bool) -> None:
+    """Set or clear the setback, for a message that is no refusal."""
     draft = session.draft
     fold = session.fold
     progress = fold.progress
-    if refusal := refusal_in(fold.messages[-1]):
-        draft.add_setback("refused", refusal)
-    elif continues and progress.setback == "refused":
+    if continues and progress.setback == "refused":
         return  # an earlier item of this reply was the refusal
-    elif draft.open_calls:
+    if draft.open_calls:
         draft.set_setback()
     elif kind := _only_unrunnable_call(session):
         draft.add_setback("unrunnable", kind)

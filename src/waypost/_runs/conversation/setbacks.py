@@ -26,14 +26,14 @@ _REMEDIES: dict[Setback, _Remedy] = {
     "refused": _Remedy(
         1,
         "{model} refused to go on: {why}. Resume with a message or another model. To leave behind what it objects "
-        "to, first run `waypost rewind {run}@turn:{turn_before}` or `waypost handover {run}`.",
+        "to, first run `{rewind}` or `{handover}`.",
         "[waypost] Carry on with the task if you can.",
     ),
     "broken": _Remedy(3, "{model} gave {count} unusable replies in a row: {why}. Resume to ask again."),
     "empty": _Remedy(
         3,
         "{model} gave {count} unusable replies in a row: {why}. "
-        "Resume with a message, or run `waypost handover {run}` if its context may be full.",
+        "Resume with a message, or run `{handover}` if its context may be full.",
         "[waypost] Your last reply was empty. Carry on with the task, or give your final answer.",
     ),
     "cut": _Remedy(6, _TOO_SHORT, GO_ON),
@@ -64,12 +64,13 @@ def recover(session: Session) -> None:
     why = last_setback(session).rstrip(".")
     if progress.setbacks >= remedy.most:
         model = session.fold.setup.versions.get("model") or "The model"
+        directions = session.directions()
         failure = remedy.failure.format(
             model=model,
             why=" ".join(why.split()),
             count=progress.setbacks,
-            run=session.run.id,
-            turn_before=max(progress.turn - 1, 0),
+            rewind=directions.command("rewind", f"{session.run.id}@turn:{max(progress.turn - 1, 0)}"),
+            handover=directions.command("handover", session.run.id),
         )
         session.draft.set_setback(kind, 0)  # so that a resume asks again
         session.commit("step")

@@ -188,16 +188,18 @@ def _fill_empty(session: Session, finding: _Finding) -> _Finding:
 
 def _warn_of_rebuilding(session: Session, finding: _Finding) -> None:
     was = finding.was
-    if was is None or was.lent or was.path != finding.here.path:
+    if was is None or was.lent or Path(was.path).is_relative_to(session.storage.folder):
         return
-    if Path(was.path).is_relative_to(session.storage.folder):
+    checkpoint = f"{session.run.id}@{session.seq}"
+    if was.path != finding.here.path:
+        if not finding.here.lent and os.path.isdir(was.path):
+            warn(f"Run {session.run.id} leaves {was.path}, and goes on in {finding.here.path} from {checkpoint}.")
         return
     moved = moved_to(was, session.batch, finding.expected, session.storage.folder)
     if moved:
         advice = f"The folder that was there is now {moved}. To go on in that one, name it with --workspace."
     else:
         advice = "If you have moved the project, name its new place with --workspace."
-    checkpoint = f"{session.run.id}@{session.seq}"
     warn(f"The workspace {was.path} was missing or empty, so it is restored from {checkpoint}. {advice}")
 
 

@@ -52,7 +52,9 @@ def _changes_provider(session: Session) -> bool:
 
 def may_be_due(session: Session) -> bool:
     """For a run with no window, which hands over only when it is asked to."""
-    return bool(session.fold.progress.asks) or _changes_provider(session) or _is_requested(session)
+    if session.fold.progress.asks or _is_requested(session):
+        return True
+    return session.options.get("dialect") is not None and _changes_provider(session)
 
 
 def before_model_speaks(session: Session) -> None:

@@ -57,8 +57,10 @@ def result_limit(session: Session) -> int:
 
     The results of one reply share a quarter of the window, or a wide batch would overflow every fresh context.
     """
-    most = session.memos[Driver].shown_characters
-    limit = window(session)
+    driver = session.memos[Driver]
+    most = driver.shown_characters
+    may_have_window = driver.hands_over or session.draft.facts.has_working_state  # a learned window is such state
+    limit = window(session) if may_have_window else None
     if limit is None:
         return most
     fold = session.fold

@@ -31,22 +31,34 @@ from waypost._workspace.workspace import Workspace
 
 CANNOT_TELL = 125  # the exit code that skips a turn, as in `git bisect run`
 _OUTPUT_BYTES = 4000
+_PRUNED = "(pruned)"  # in place of the output of a test that could not be run
+_SEARCH_PATHS = ("PATH", "VIRTUAL_ENV", "PYTHONPATH", "NODE_PATH")
 
 
 class Bisection(Struct, frozen=True, kw_only=True):
-    """Where `Store.bisect` found that the command starts to fail."""
+    """Where `Store.bisect` found that the command starts to fail.
+
+    Attributes:
+        turn: The first turn after which it fails.
+        seq: The first checkpoint that is known to fail, in the run `step.run`.
+        step: What happened there. Its `kind` says whether that is a turn, or a change that someone made after it.
+        untested: Turns just before it that may be the cause instead: they were skipped or pruned.
+        tests: How often the command was run.
+        output: The end of what it printed there.
+    """
 
     turn: int
-    seq: int  # the first checkpoint that is known to fail, in the run `step.run`
-    step: Turn  # its `kind` says whether that is a turn, or a change that someone made after it
-    untested: list[int]  # turns just before it that may be the cause instead: they were skipped or pruned
-    tests: int  # how often the command was run
-    output: str  # the end of what it printed there
+    seq: int
+    step: Turn
+    untested: list[int]
+    tests: int
+    output: str
 
 
 class _State(NamedTuple):
     snapshot: Snapshot
     step: Step | None  # the one that led to it; None for the run's start
+    later: Snapshot | None = None  # the same files, if `snapshot` has been pruned
 
     @property
     def name(self) -> str:
@@ -74,7 +86,7 @@ def bisect(
     if not command or any("\0" in word for word in words):
         raise UsageError("Give the command that tests the files, as in `waypost bisect ID -- pytest -x`.")
     branch = Branch(storage, bad)
-    states = _states(branch, good)
+    states = _states(storage, branch, good)
     with _scratch_copy(storage) as copy:
         search = _Search(storage, states, lambda snapshot: copy.test(snapshot, words, timeout), progress)
         last_good, first_bad = search.run(is_start_given=good is not None)
@@ -90,12 +102,15 @@ def bisect(
     )
 
 
-def _states(branch: Branch, good: Point | None) -> list[_State]:
+def _states(storage: Storage, branch: Branch, good: Point | None) -> list[_State]:
     """Each different folder that the branch had. Points grow along a branch, since a parent is always older."""
     if branch.first is None:
         raise UsageError("That run has no files to test. Name a run that has a workspace.")
     start = branch.stretches[0].old if branch.stretches else branch.first
     states = [_State(start, None), *(_State(stretch.new, stretch.step) for stretch in branch.stretches)]
+    for at, following in enumerate(branch.stretches):  # it starts from the same files, in a later checkpoint
+        if is_dropped(storage, (states[at].snapshot.point,)):
+            states[at] = states[at]._replace(later=following.old)
     if good:
         states = states[sum(stretch.old.point < good for stretch in branch.stretches) :]
     if len(states) < 2:
@@ -142,10 +157,16 @@ class _Search:
             if self._passes(bad - stride):
                 return bad - stride
             stride *= 2
+        if self.outcomes[0].output == _PRUNED:
+            raise WaypostError(
+                f"The files of {self._states[0].name} have been pruned, and the command passed nowhere else. "
+                "Name a later turn where it does with --good."
+            )
         also = "" if is_start_given else ", nor at any later point that was tried"
         raise WaypostError(
             f"The command does not pass at {self._states[0].name}{also}. "
-            "Name a turn where it does with --good. The copy lacks what snapshots leave out. "
+            "Name a turn where it does with --good. The copy lacks what snapshots leave out, and a package that "
+            "is installed as editable outside the workspace still runs the workspace's code: set PYTHONPATH for it. "
             f"At the end it said: {clip(self.outcomes[bad].output[-300:], 300) or 'nothing'}"
         )
 
@@ -153,10 +174,11 @@ class _Search:
         if at in self.outcomes:
             return self.outcomes[at].passed
         state = self._states[at]
-        if is_dropped(self._storage, (state.snapshot.point,)):
-            self.outcomes[at] = _Outcome(None, "")
+        snapshot = state.later or state.snapshot
+        if is_dropped(self._storage, (snapshot.point,)):
+            self.outcomes[at] = _Outcome(None, _PRUNED)
             return None
-        self.outcomes[at] = outcome = self._test(state.snapshot)
+        self.outcomes[at] = outcome = self._test(snapshot)
         self.tests += 1
         if self._progress:
             verdict = {True: "passes", False: "fails", None: "skipped"}[outcome.passed]
@@ -181,7 +203,8 @@ class _Copy:
 
     def test(self, snapshot: Snapshot, words: list[str], timeout: float | None) -> _Outcome:
         self._move_to(snapshot)
-        return _run(words, self._workspace.path, timeout)
+        folder = self._workspace.path
+        return _run(words, folder, _environment_for(folder, snapshot.folder), timeout)
 
     def _move_to(self, snapshot: Snapshot) -> None:
         """From the copy as it is, so that what the last test wrote cannot sway the next."""
@@ -193,13 +216,33 @@ class _Copy:
                 put_in_order(folder, self._batch, tree, load_times(self._batch, snapshot.times)[0])
 
 
-def _run(words: list[str], folder: Path, timeout: float | None) -> _Outcome:
+def _environment_for(copy: Path, original: str | None) -> dict[str, str]:
+    """An activated environment of the workspace would run the workspace's code, whichever turn is being tested."""
+    environment = os.environ | {"PWD": str(copy)}
+    for name in environment.keys() & _SEARCH_PATHS:
+        places = [_in_copy(place, copy, original) for place in environment[name].split(os.pathsep)]
+        environment[name] = os.pathsep.join(places)
+    return environment
+
+
+def _in_copy(place: str, copy: Path, original: str | None) -> str:
+    """`place` itself, unless it lies in the `original` folder and the copy has it too."""
+    if original is None or not os.path.isabs(place):
+        return place
+    real = Path(os.path.realpath(place))
+    if not real.is_relative_to(original):
+        return place
+    inside = copy / real.relative_to(original)
+    return str(inside) if inside.exists() else place
+
+
+def _run(words: list[str], folder: Path, environment: dict[str, str], timeout: float | None) -> _Outcome:
     with tempfile.TemporaryFile() as output:
         try:
             process = subprocess.Popen(
                 words,
                 cwd=folder,
-                env=os.environ | {"PWD": str(folder)},
+                env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,

@@ -201,4 +201,13 @@ def _parting(storage: Storage, batch: Batch, head: Point, owner: int | None) -> 
     if point is None or Journal(storage.catalog).fold(point).progress.tree is None:
         first = Branch(storage, head).first
         point = first.point if first else head
-    return _snapshot_at(storage, batch, point)
+    return _snapshot_at(storage, batch, _unpruned_twin(storage, point))
+
+
+def _unpruned_twin(storage: Storage, point: Point) -> Point:
+    """A fork's first checkpoint has the files of the one that it starts from, and is pruned by its own run's rules."""
+    if not is_dropped(storage, (point,)):
+        return point
+    forks = storage.catalog.forks_of(point.run).get(point.seq, [])
+    starts = (Point(storage.catalog.find(id).number, 1) for id in forks)
+    return next((start for start in starts if not is_dropped(storage, (start,))), point)

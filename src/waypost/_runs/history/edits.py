@@ -39,17 +39,29 @@ _NO_RUN = RunRow(0, "", 0)
 
 
 class FolderEdit(Struct, frozen=True, kw_only=True):
-    """What a restore, a revert or an apply has changed in a folder, or with `dry_run` would change."""
+    """What a restore, a revert or an apply has changed in a folder, or with `dry_run` would change.
+
+    Attributes:
+        folder: The folder in question.
+        files: The paths that change.
+        hidden: How many more files change, which git ignores.
+        conflicts: Why, by path. Only a dry run has any: otherwise they raise `MergeConflict`.
+        skipped: Why, by path: changes that are left behind, and are no conflict.
+        hunks: As in `MergeConflict`.
+        seen: The SEQ to pass as `seen`, after a dry run.
+        saved: The checkpoint, as `ID@SEQ`, that holds the files as they were. None if nothing was changed.
+        checkpoint: The checkpoint that holds the result. Reverting it undoes the edit.
+    """
 
     folder: Path
     files: list[FileChange]
-    hidden: int  # how many more files, which git ignores
-    conflicts: dict[str, str]  # why, by path. Only a dry run has any: otherwise they raise `MergeConflict`
-    skipped: dict[str, str]  # why, by path: changes that are left behind, and are no conflict
-    hunks: dict[str, str] = {}  # as in `MergeConflict`
-    seen: int  # to pass as `seen`, after a dry run
-    saved: str | None = None  # RUN@SEQ, which holds the files as they were. None if nothing was changed
-    checkpoint: str | None = None  # RUN@SEQ, which holds the result. Reverting it undoes the edit
+    hidden: int
+    conflicts: dict[str, str]
+    skipped: dict[str, str]
+    hunks: dict[str, str] = {}
+    seen: int
+    saved: str | None = None
+    checkpoint: str | None = None
 
 
 def edit_run(store: AnyStore, run: RunRow, planner: Planner, *, dry_run: bool, seen: int | None) -> FolderEdit:

@@ -29,12 +29,19 @@ _SUBJECT_CHARACTERS = 72
 
 
 class GitExport(Struct, frozen=True, kw_only=True):
-    """The branch that `Store.export_git` wrote."""
+    """The branch that `Store.export_git` wrote.
+
+    Attributes:
+        repository: The repository that has it.
+        branch: Its name.
+        commit: The id of its tip.
+        commits: How many of its commits are the run's steps.
+    """
 
     repository: Path
     branch: str
-    commit: str  # its tip
-    commits: int  # how many of its commits are the run's steps
+    commit: str
+    commits: int
 
 
 def export_git(
@@ -102,7 +109,7 @@ def _write_commits(
     states += [(stretch.new, stretch.step) for stretch in branch.stretches]
     kept = [(snapshot, step) for snapshot, step in states if not is_dropped(storage, (snapshot.point,))]
     if len(kept) < len(states):
-        warn(f"Retention has dropped {len(states) - len(kept)} step(s). Their changes are in the commit that follows.")
+        warn(f"{len(states) - len(kept)} step(s) have been pruned. Their changes are in the commit that follows.")
     if not kept or kept[-1][0].tree != branch.latest.tree:
         kept.append((branch.latest, states[-1][1]))
     writer = TreeWriter(repository, batch)

@@ -70,7 +70,7 @@ def named_turn(storage: Storage, run: RunRow, at: int | str) -> Step | None:
     journal = Journal(storage.catalog)
     point = journal.locate(run, at)
     number = int(at.removeprefix("turn:"))
-    step = Branch(storage, point).turn(number)
+    step = Branch(storage, point, last_turns=1).turn(number)
     if step is None:
         raise UsageError(f"Run {run.id} has no turn {number} to look at alone. `waypost log {run.id}` lists the turns.")
     return step

@@ -14,7 +14,16 @@ from waypost._storage.catalog import StoredRun
 
 
 class SearchHit(Struct, frozen=True):
-    """A `RecallHit`, with its run. It is `exact` if `text` has the query as it was typed, in any case."""
+    """A result of `Store.search`.
+
+    Attributes:
+        run: The id of the run that has it.
+        ref: As in `RecallHit`.
+        kind: Where it was found: user, model, result, effect, decision, milestone or file.
+        turn: The turn that it belongs to.
+        text: The hit, or its matching part.
+        exact: Whether `text` has the query as it was typed, in any case.
+    """
 
     run: str
     ref: str

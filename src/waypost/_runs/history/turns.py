@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from waypost._base.errors import StoreDamaged
 from waypost._base.text import clip
+from waypost._journal.reader import Journal
 from waypost._runs.history.diffs import scratch_batch
 from waypost._runs.history.steps import Branch, Step, Stretch
 from waypost._runs.options import Path
@@ -27,22 +28,33 @@ _TELLING = ("command", "cmd", "pattern", "query", "path", "file_path", "url", "t
 
 
 class Turn(Struct, frozen=True, kw_only=True):
-    """A line of `Store.turns`: a turn, or something else that changed the files after the turn `turn`.
+    """A line of `Store.turns`: a turn, or something else that changed the files.
 
-    `kind` is `turn`; `program`, for a program's own work before any turn; `outside`, for a person's or another
-    program's changes; `restore`, which a revert and an apply are too; `rewind`; or `fork`.
+    Attributes:
+        turn: Its number; for the other kinds, that of the turn which it follows.
+        kind: `turn`; `program`, for a program's own work before any turn; `outside`, for a person's or another
+            program's changes; `restore`, which a revert and an apply are too; `rewind`; or `fork`.
+        run: The run that has it. A fork inherits its first turns from other runs.
+        seq: Its last checkpoint, in that run.
+        time: When that was committed.
+        calls: Each a tool's name, and its command, its path or else its arguments.
+        text: The start of what the model said; for the other kinds, what happened.
+        files: The paths that it changed.
+        hidden: How many more files it changed, which git ignores.
+        cost: Its own, in US dollars. None if that is not known.
+        labels: The labels of its checkpoints.
     """
 
     turn: int
     kind: str
-    run: str  # a fork inherits its first turns from other runs
-    seq: int  # its last checkpoint, in that run
+    run: str
+    seq: int
     time: datetime
-    calls: list[str]  # each a tool's name, and its command, its path or else its arguments
-    text: str  # the start of what the model said; for the other kinds, what happened
+    calls: list[str]
+    text: str
     files: list[str]
-    hidden: int  # how many more files it changed, which git ignores
-    cost: float | None  # its own, in US dollars; None if that is not known
+    hidden: int
+    cost: float | None
     labels: list[str]
 
 
@@ -68,6 +80,20 @@ def list_turns(
     return TurnMaker(storage, branch, paths=wanted, all=all).rows(last)
 
 
+def list_turns_since(
+    storage: Storage, head: Point, seen: Point, paths: Iterable[Path] | None, *, all: bool
+) -> list[tuple[Step, Turn]]:
+    """The rows that may have changed since the same run's checkpoint `seen`, and perhaps some before them."""
+    if storage.catalog.anchor(head, branching=True)[0] > seen.seq:  # it has been rewound
+        return list_turns(storage, head, paths, None, all=all)
+    journal = Journal(storage.catalog)
+    first_turn = journal.progress(seen).turn
+    branch = Branch(storage, head, last_turns=journal.progress(head).turn - first_turn + 1)
+    wanted = clean_paths(paths, branch.latest.folder if branch.latest else None)
+    steps = [step for step in branch.steps if step.turn >= first_turn]
+    return TurnMaker(storage, branch, paths=wanted, all=all).rows(None, steps)
+
+
 class TurnMaker:
     """Files are judged by the ignore rules of the branch's latest snapshot, so that those are read only once."""
 
@@ -79,9 +105,10 @@ class TurnMaker:
         self._rules = GitIgnored(storage.blobs, branch.latest.tree if branch.latest else trees.EMPTY)
         self._names: dict[int, str] = {}
 
-    def rows(self, last: int | None) -> list[tuple[Step, Turn]]:
+    def rows(self, last: int | None, steps: list[Step] | None = None) -> list[tuple[Step, Turn]]:
+        """For the `last` of `steps`, which are the whole branch's unless they are given."""
         rows: list[tuple[Step, Turn]] = []
-        for step in reversed(self._branch.steps):
+        for step in reversed(self._branch.steps if steps is None else steps):
             if len(rows) == last:
                 break
             turn = self.turn(step)

@@ -654,7 +654,8 @@ class Draft:
         """Whatever lies beyond `written` came too late, and stays staged."""
         record = self._record
         if record.edits:
-            self._fingerprints.forget(record.edits)
+            if self._fingerprints.known:
+                self._fingerprints.forget(record.edits)
             patch(self.fold.state, record.edits)
         self.fold.last = record
         self.fold.owner = owner

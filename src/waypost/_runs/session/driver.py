@@ -23,6 +23,7 @@ class Driver:
 
     def __init__(self) -> None:
         self.model = ""  # an Agent's `PROVIDER:NAME`, whose window is looked up if none is given
+        self.hands_over = False  # the run hands over by itself when its context is full
         self.event_loop: asyncio.AbstractEventLoop | None = None  # where async tools run, if not on the shared one
         self.is_worker = False  # a worker has the run, and will take it up again when it is due
         self.is_retried = False  # and that worker tries it again after a failure
@@ -31,16 +32,18 @@ class Driver:
 
 
 def drive_with(session: Session, model: str, base_url: str | None = None) -> None:
-    session.memos[Driver].model = model
+    driver = session.memos[Driver]
+    driver.model = model
+    driver.hands_over |= bool(model)
     spending = session.memos[Spending]
     spending.asked_model = model.partition(":")[2]
     spending.base_url = base_url
 
 
-def hands_over(session: Session) -> bool:
-    """Whether the run hands over by itself when its context is full."""
+def note_window_options(session: Session) -> None:
+    """On opening."""
     options = session.options
-    return bool(session.memos[Driver].model or options.get("context_window") or options.get("handover_turns"))
+    session.memos[Driver].hands_over = bool(options.get("context_window") or options.get("handover_turns"))
 
 
 class LoopPolicy:

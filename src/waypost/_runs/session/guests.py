@@ -12,6 +12,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+from waypost._storage import Storage
+
 T = TypeVar("T")
 _LOOK_AGAIN_SECONDS = 0.001
 
@@ -21,6 +23,7 @@ class Guests:
 
     def __init__(self) -> None:
         self.are_welcome = False
+        self.share_sync: Callable[[Storage, Callable[[], None]], None] | None = None  # set by a `Convoy`
         self._door = threading.RLock()
         self._is_open = False
         self._are_kept_out = False

@@ -11,8 +11,6 @@ from waypost._runs.session.relatives import ancestors, report_spending
 from waypost._runs.session.session import Session
 from waypost._runs.session.spending import Spending
 
-_LARGER = "Resume it with a larger one"
-
 
 def checkpoint_if_due(session: Session, *, now: bool = False) -> None:
     if session.draft.is_empty():
@@ -43,7 +41,7 @@ def check_budget(session: Session) -> None:
     setup = session.fold.setup
     progress = session.fold.progress
     if setup.turn_budget and progress.turn >= setup.turn_budget:
-        session.pause(f"it has used its budget of {setup.turn_budget} turns", f"{_LARGER} (--max-turns)")
+        session.pause(f"it has used its budget of {setup.turn_budget} turns")
     if setup.cost_budget:
         _check_priced(session)
     if setup.token_budget or setup.cost_budget:
@@ -53,19 +51,18 @@ def check_budget(session: Session) -> None:
 
 
 def pause_if_spent(session: Session) -> None:
-    if spent := used_budget(session):
-        budget, flag = spent
-        session.pause(f"it has used its budget of {budget}", f"{_LARGER} ({flag})")
+    if budget := used_budget(session):
+        session.pause(f"it has used its budget of {budget}")
 
 
-def used_budget(session: Session) -> tuple[str, str] | None:
-    """The budget that the run and its descendants have used up between them, and the flag that sets it."""
+def used_budget(session: Session) -> str | None:
+    """The budget that the run and its descendants have used up between them."""
     setup = session.fold.setup
     progress = session.fold.progress
     if setup.token_budget and progress.tokens_with_children >= setup.token_budget:
-        return f"{setup.token_budget} tokens", "--max-tokens"
+        return f"{setup.token_budget} tokens"
     if setup.cost_budget and progress.cost_with_children >= setup.cost_budget:
-        return f"${setup.cost_budget:g}", "--max-cost"
+        return f"${setup.cost_budget:g}"
     return None
 
 
@@ -74,10 +71,9 @@ def _check_ancestors(session: Session) -> None:
     unpriced = session.memos[Spending].unpriced_model
     for ancestor in ancestors(session):
         if unpriced is not None and ancestor.fold.setup.cost_budget:
-            session.pause(f"run {ancestor.run.id} has a cost budget", str(no_price(unpriced)).rstrip("."))
-        if spent := used_budget(ancestor):
-            budget, flag = spent
-            session.pause(f"run {ancestor.run.id} has used its budget of {budget}", f"{_LARGER} ({flag})")
+            session.pause(f"run {ancestor.run.id} has a cost budget", str(no_price(unpriced)))
+        if budget := used_budget(ancestor):
+            session.pause(f"run {ancestor.run.id} has used its budget of {budget}")
 
 
 def _check_priced(session: Session) -> None:

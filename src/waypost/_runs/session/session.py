@@ -17,6 +17,7 @@ from msgspec import Struct
 
 from waypost._base import faults
 from waypost._base.codec import encode
+from waypost._base.directions import Directions
 from waypost._base.errors import RunPaused, StoreDamaged, UsageError
 from waypost._base.machine import user_name
 from waypost._base.secrets import Secrets
@@ -35,8 +36,10 @@ from waypost._runs.session.draft import Draft, Extent
 from waypost._runs.session.events import tell, watchers
 from waypost._runs.session.guests import Guests
 from waypost._runs.session.memos import Memos
+from waypost._runs.session.next_step import directions_for
 from waypost._runs.session.spending import Spending
 from waypost._runs.session.stopping import Stop
+from waypost._runs.stints import stint_of
 from waypost._storage import Storage
 from waypost._storage.blobs import Batch, Swept
 from waypost._storage.catalog import RESTORING, Extras, Point, RunRow
@@ -79,7 +82,6 @@ class Session:
         self.batch = Batch(storage.blobs)
         self.lock = threading.RLock()
         self.guests = Guests()
-        self.share_sync: Callable[[Storage, Callable[[], None]], None] | None = None  # set by a `Convoy`
         self.memos = Memos()
         self.workspace: Workspace | None = None
         self.toolkit: Toolkit | None = None
@@ -208,7 +210,10 @@ class Session:
         if self.workspace or self.fold.progress.tree:
             self._stage_files(kind, snapshot=files)
         record = draft.seal(self.seq + 1, kind, status, reason, label, edits)
-        extras = self._extras(record, parent)
+        is_anchor = parent is not None or record.keyframe is not None or not self.seq
+        extras = None  # the usual checkpoint is one row, and so one statement
+        if is_anchor or label or draft.marks or draft.writes or self.batch.used or draft.format > FIRST_FORMAT:
+            extras = self._extras(record, parent, is_anchor)
         if faults.armed:
             faults.reach(f"{kind}.before")
         try:
@@ -263,13 +268,8 @@ class Session:
         if paths:
             self.draft.note(ChangedFiles(paths=paths))
 
-    def _extras(self, record: Record, parent: Point | None) -> Extras | None:
-        """None for the usual checkpoint, which is one row and so one statement."""
-        is_anchor = bool(parent or record.keyframe or not self.seq)
+    def _extras(self, record: Record, parent: Point | None, is_anchor: bool) -> Extras:
         draft = self.draft
-        has_more = draft.marks or draft.writes or self.batch.used or draft.format > FIRST_FORMAT
-        if not (is_anchor or record.label or has_more):
-            return None
         marks = draft.marks.copy()
         if record.label:
             marks.append(f"label:{record.label}")
@@ -296,8 +296,8 @@ class Session:
             return None
         written = self.draft.extent()
         append = partial(self.storage.catalog.append, self.run, self.lease.token, record.seq, row, extras, kin)
-        if self.share_sync and not self.batch.used:  # a pack is not written inside a transaction
-            self.guests.admit_during(self.share_sync, self.storage, append)
+        if self.guests.share_sync and not self.batch.used:  # a pack is not written inside a transaction
+            self.guests.admit_during(self.guests.share_sync, self.storage, append)
         else:
             self.guests.admit_during(append)
         return written
@@ -319,10 +319,15 @@ class Session:
         if (self.stop.reason or self.fold.setup.deadline) and self.is_stopping():
             self.pause(self.stop.reason or "its deadline has passed")
 
-    def pause(self, reason: str, next_step: str = "Resume it to carry on") -> NoReturn:
+    def pause(self, reason: str, advice: str = "") -> NoReturn:
         self.stop.reason = ""
         self.commit("pause", status="queued" if self.stop.hands_back else "paused", reason=reason)
-        raise RunPaused(f"Run {self.run.id} is paused at checkpoint {self.seq}: {reason}. {next_step}.")
+        sentences = [f"Run {self.run.id} is paused at checkpoint {self.seq}: {reason}.", advice]
+        raise RunPaused(" ".join(filter(None, [*sentences, self.directions().carry_on()])))
+
+    def directions(self) -> Directions:
+        is_with_worker = stint_of(self.storage, self.run.id) is not None
+        return directions_for(self.storage, self.run, self.fold, is_with_worker=is_with_worker)
 
 
 def _next_owner(last: Owner | None, name: str, secrets: Secrets) -> Owner:

@@ -13,12 +13,8 @@ from waypost._effects.invoke import in_effect
 class StateUsers:
     """A memo of the session: who has asked for `run.state` since a call that is no read began."""
 
-    def __init__(self) -> None:
-        self.forget()
-
-    def forget(self) -> None:
-        self.tools = False
-        self.others = False  # the program's other threads and tasks
+    tools = False
+    others = False  # the program's other threads and tasks
 
     def add_caller(self) -> None:
         if in_effect.get():

@@ -29,10 +29,15 @@ from waypost._storage.catalog import Point
 
 
 class UndoReport(Struct, frozen=True, kw_only=True):
-    """What `undo` covered, the newest first. Each effect is a dict of its `tool`, `args`, `status` and `result`."""
+    """What `undo` covered, the newest first. Each effect is a dict of its `tool`, `args`, `status` and `result`.
+
+    Attributes:
+        undone: The effects that were taken back.
+        left: Those that stay: the tool has no `undo` or was not given, or the outcome is unknown.
+    """
 
     undone: list[dict[str, Any]]
-    left: list[dict[str, Any]]  # it stays: its tool has no `undo` or was not given, or its outcome is unknown
+    left: list[dict[str, Any]]
 
 
 def undo(session: Session, name: str, tools: Iterable[AnyTool], since: int | str | None) -> Steps[UndoReport]:

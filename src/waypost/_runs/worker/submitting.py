@@ -127,7 +127,7 @@ def _submit_while_at_work(store: AnyStore, run: RunRow, queue: str, options: Run
         raise lifecycle.other_goal(run.id, setup.goal)
     metadata = setup.metadata | hide(freeze(dict(options.get("metadata") or {}), "metadata"))
     if metadata != setup.metadata or _limits(setup, options) != _limits(setup, {}):
-        raise RunBusy(f"Run {run.id} is at work, so its metadata and limits cannot change now. Cancel it first.")
+        raise RunBusy(f"Run {run.id} is running, so its metadata and limits cannot change now. Cancel it first.")
     _enqueue(storage, run, queue)
 
 

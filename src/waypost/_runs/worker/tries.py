@@ -159,11 +159,11 @@ class Tries:
         """A hold that someone else has made since `_report` looked is still to be told of."""
         now = self._storage.now()
         if told is None:
-            return min(now + _TELL_AGAIN_SECONDS, seen.wake_at or float("inf"))
+            return min(now + _TELL_AGAIN_SECONDS, seen.look_at or float("inf"))
         is_untold = seen.status == "waiting" and not set(map(_digest, seen.needs)) <= set(told.split())
         if self._on_hold and is_untold and not seen.is_cancelled:
             return now
-        return seen.wake_at
+        return seen.look_at
 
 
 def _digest(text: str) -> str:

@@ -29,6 +29,7 @@ export function compare(name, relatives) {
 /**
  * A dialog that can be confirmed only while a preview of what `field` says is on show, and is tied to that preview.
  * `preview()` fetches one, or gives null if the field is empty. `confirm(found, form)` carries it out.
+ * `describe(found, redraw)` gives its nodes.
  */
 function previewed({ title, verb, intro, label, field, footer, preview, describe, isPossible = () => true, confirm }) {
   const shown = h("div", { class: "preview" });
@@ -55,7 +56,7 @@ function previewed({ title, verb, intro, label, field, footer, preview, describe
     show(shown, note("Loading…"));
     const isLatest = await load(shown, async () => {
       answer = await preview();
-      return answer && describe(answer);
+      return answer && describe(answer, draw);
     });
     if (!isLatest) return;
     found = answer;
@@ -104,21 +105,32 @@ export function rewind(run, to, workspace, done) {
 
 /** A restore, a revert or an apply. `request()` gives its arguments, or null while there are none. */
 function editFolder(name, request, past, done, parts) {
-  const describe = (found) => [
+  let keep = []; // as the command's --keep
+  parts.field?.addEventListener("input", () => (keep = []));
+  const withKeep = () => (keep.length ? { ...request(), keep } : request());
+  function keepButton(found, redraw) {
+    function onclick() {
+      keep = [...keep, ...found.conflicts.map(([path]) => path)];
+      redraw();
+    }
+    return name !== "restore" && h("button", { type: "button", onclick }, "Keep these as they are");
+  }
+  const describe = (found, redraw) => [
     found.warnings.map((warning) => h("p", { class: "warning" }, warning)),
     found.conflicts.length > 0 && h("div", { class: "problem", role: "alert" }, listing("It cannot be done, because these conflict:", withReasons(found.conflicts))),
+    found.conflicts.length > 0 && keepButton(found, redraw),
     !found.conflicts.length && [note(`In ${found.folder}:`), fileChanges(found)],
     listing("These are left alone:", withReasons(found.skipped)),
   ];
   async function confirm({ seen, digest }) {
-    const edit = await post(name, { ...request(), seen, digest });
+    const edit = await post(name, { ...withKeep(), seen, digest });
     const [run, at] = edit.checkpoint?.split("@") ?? [];
     const back = run && { command: `waypost revert ${edit.checkpoint}`, open: () => revert(run, at, done) };
     const skipped = edit.skipped.length ? ` Left alone: ${withReasons(edit.skipped).join("; ")}.` : "";
     await done(run ? `${past} in ${edit.folder}.${skipped}` : `There was nothing to change in ${edit.folder}.`, back);
   }
   const isPossible = (found) => !found.conflicts.length && found.files.length + found.hidden > 0;
-  previewed({ ...parts, preview: async () => request() && post(name, { ...request(), dry_run: true }), describe, isPossible, confirm });
+  previewed({ ...parts, preview: async () => request() && post(name, { ...withKeep(), dry_run: true }), describe, isPossible, confirm });
 }
 
 export function restore(run, at, paths, done) {

@@ -13,7 +13,7 @@ function patch(text) {
 
 /** `more(skip)` fetches a later page. `control(file)` gives something to stand above that file's patch. */
 export function fileChanges(diff, { more, control } = {}) {
-  if (diff.dropped) return note("Retention has dropped the files of one of these checkpoints.");
+  if (diff.dropped) return note("One of these checkpoints has been pruned, so its files are gone.");
   function file(change, index, skip) {
     const [added, removed] = change.lines;
     const summary = [badge(change.change), " ", change.path, added + removed > 0 && h("span", { class: "muted" }, ` +${added} −${removed}`)];

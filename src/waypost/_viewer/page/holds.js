@@ -38,7 +38,7 @@ function card(hold, decide) {
     hold.earlier.map(earlierCall),
     hold.wake_at && note("It is denied unless it is approved by ", deadline(hold.wake_at), "."),
     hold.is_decided
-      ? note("It has been decided. The run is at work, and takes that in at its next safe point.")
+      ? note("It has been decided. The run is running, and takes that in at its next safe point.")
       : verdicts && h("div", { class: "row" }, text, Object.entries(verdicts).map(button)),
   );
 }

@@ -185,7 +185,7 @@ export function runPage({ run }, signal) {
         h("h2", {}, h("a", { href: here({ at: point.seq }), title: "A link to this checkpoint" }, point.name)),
         badge(point.kind),
         list.isAbandoned(point) && badge("left by a rewind", "rewind"),
-        !point.restorable && badge("files dropped"),
+        !point.restorable && badge("pruned"),
         h("span", { class: "grow" }),
         place.at ? button("Follow latest", () => choose(null)) : h("span", { class: "muted" }, "Following the latest"),
         button("Compare…", commands.c),

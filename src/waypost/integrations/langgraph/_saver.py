@@ -145,6 +145,7 @@ class WaypostSaver(BaseCheckpointSaver[int]):
         )
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        """The LangGraph checkpoint that `config` names, or its thread's latest. None if there is none."""
         thread, namespace = _place(config)
         if not namespace:
             self._pool.forget_holds(thread)
@@ -164,6 +165,7 @@ class WaypostSaver(BaseCheckpointSaver[int]):
         before: RunnableConfig | None = None,
         limit: int | None = None,
     ) -> Iterator[CheckpointTuple]:
+        """The LangGraph checkpoints that match, the newest first. The arguments are LangGraph's own."""
         wanted = (config or {}).get("configurable", {})
         namespace = wanted.get("checkpoint_ns")
         id = wanted.get("checkpoint_id")
@@ -183,6 +185,7 @@ class WaypostSaver(BaseCheckpointSaver[int]):
     def get_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
     ) -> Mapping[str, DeltaChannelHistory]:
+        """What LangGraph needs to rebuild these delta `channels` at the checkpoint that `config` names."""
         thread, namespace = _place(config)
         found: dict[str, DeltaChannelHistory] = {channel: {"writes": []} for channel in channels}
         with self._reading(thread) as history:
@@ -209,6 +212,7 @@ class WaypostSaver(BaseCheckpointSaver[int]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
+        """Commit a LangGraph checkpoint to the thread's run. LangGraph calls this, with its own arguments."""
         thread, namespace = _place(config)
         parent = get_checkpoint_id(config)
         values = checkpoint["channel_values"]
@@ -270,6 +274,7 @@ class WaypostSaver(BaseCheckpointSaver[int]):
     def put_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
     ) -> None:
+        """Commit a task's `writes` to the thread's run. LangGraph calls this, with its own arguments."""
         thread, namespace = _place(config)
         with self._writing(thread) as owned:
             draft = PendingNote(owned.history)
@@ -338,6 +343,7 @@ class WaypostSaver(BaseCheckpointSaver[int]):
             self._hide(thread, theirs)
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        """As `get_tuple`, for an async graph."""
         return await in_thread(self.get_tuple, config)
 
     async def alist(
@@ -348,6 +354,7 @@ class WaypostSaver(BaseCheckpointSaver[int]):
         before: RunnableConfig | None = None,
         limit: int | None = None,
     ) -> AsyncIterator[CheckpointTuple]:
+        """As `list`, for an async graph."""
         tuples = self.list(config, filter=filter, before=before, limit=limit)
         while found := await in_thread(lambda: next(tuples, None)):
             yield found
@@ -355,6 +362,7 @@ class WaypostSaver(BaseCheckpointSaver[int]):
     async def aget_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
     ) -> Mapping[str, DeltaChannelHistory]:
+        """As `get_delta_channel_history`, for an async graph."""
         return await in_thread(partial(self.get_delta_channel_history, config=config, channels=channels))
 
     async def aput(
@@ -364,21 +372,27 @@ class WaypostSaver(BaseCheckpointSaver[int]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
+        """As `put`, for an async graph."""
         return await in_thread(self.put, config, checkpoint, metadata, new_versions)
 
     async def aput_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
     ) -> None:
+        """As `put_writes`, for an async graph."""
         await in_thread(self.put_writes, config, writes, task_id, task_path)
 
     async def adelete_thread(self, thread_id: str) -> None:
+        """As `delete_thread`, for an async graph."""
         await in_thread(self.delete_thread, thread_id)
 
     async def acopy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
+        """As `copy_thread`, for an async graph."""
         await in_thread(self.copy_thread, source_thread_id, target_thread_id)
 
     async def aprune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
+        """As `prune`, for an async graph."""
         await in_thread(partial(self.prune, thread_ids, strategy=strategy))
 
     async def adelete_for_runs(self, run_ids: Sequence[str]) -> None:
+        """As `delete_for_runs`, for an async graph."""
         await in_thread(self.delete_for_runs, run_ids)

@@ -303,7 +303,7 @@ class _Replay(AbstractCapability[Any]):
         if self._current is None or ctx.partial_output:
             raise UsageError(
                 f"run_stream calls the output function {name} before the reply is whole, so the ledger cannot have "
-                f'it. If it has no side effects, declare effects={{"{name}": "read"}}. Else use run_stream_events.'
+                f'it. If it has no outside effects, declare effects={{"{name}": "read"}}. Else use run_stream_events.'
             )
         if output_context.tool_call:
             call = _as_call([self._current], output_context.tool_call, name)

@@ -103,6 +103,6 @@ class OutputExecution(Execution):
         except (KeyError, TypeError, ValueError):
             raise UsageError(
                 f"The output function {self._name} has run, and its result cannot be built again: {result.text:.200}. "
-                "Have it return plain data, or a model or dataclass that a module defines. If it has no side "
+                "Have it return plain data, or a model or dataclass that a module defines. If it has no outside "
                 f'effects, declare effects={{"{self._name}": "read"}}.'
             ) from None
