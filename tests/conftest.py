@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import waypost
-from support.server import ModelServer
+from support.server import FORMS, ModelServer, anthropic_form
 
 # A suite started in the background inherits an ignored SIGINT, and would pass it on to the programs that it stops.
 if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
@@ -18,12 +18,42 @@ if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
 def isolated(tmp_path, monkeypatch):
     """No test sees the user's store, keys or provider."""
     for name in list(os.environ):
-        if name.startswith(("ANTHROPIC_", "OPENAI_")) or name.lower().endswith("_proxy"):
+        if name.startswith(("ANTHROPIC_", "OPENAI_", "RUNLOOP_")) or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
     monkeypatch.setenv("WAYPOST_STORE", str(tmp_path / "store"))
     monkeypatch.setenv("ANTHROPIC_BASE_URL", "http://127.0.0.1:1")
     monkeypatch.setenv("OPENAI_BASE_URL", "http://127.0.0.1:1/v1")
+    monkeypatch.setenv("RUNLOOP_BASE_URL", "http://127.0.0.1:1")
+
+
+@pytest.fixture(autouse=True)
+def no_telemetry(isolated, monkeypatch):
+    for name in ("LANGSMITH_TRACING", "LANGCHAIN_TRACING_V2"):
+        monkeypatch.setenv(name, "false")
+    for name in ("OPENAI_AGENTS_DISABLE_TRACING", "PYDANTIC_AI_NO_BANNER", "DISABLE_TELEMETRY", "DO_NOT_TRACK"):
+        monkeypatch.setenv(name, "1")
+
+
+@pytest.fixture
+def claude_on_loopback(monkeypatch, tmp_path):
+    """Claude Code gets a home of its own, sends nothing but model requests, and has a dead end for a proxy."""
+    for name in [name for name in os.environ if name.startswith("CLAUDE")]:
+        monkeypatch.delenv(name)
+    (home := tmp_path / "home").mkdir()
+    settings = {"HOME": str(home), "CLAUDE_CONFIG_DIR": str(home / ".claude"), "NO_PROXY": "127.0.0.1"}
+    settings |= dict.fromkeys(["HTTP_PROXY", "HTTPS_PROXY"], "http://127.0.0.1:1")
+    quiet = ["CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "DISABLE_ERROR_REPORTING", "DISABLE_AUTOUPDATER"]
+    for name, value in (settings | dict.fromkeys(quiet, "1")).items():
+        monkeypatch.setenv(name, value)
+
+    def with_own_id(*args):
+        """The lines of one reply are told by its id."""
+        whole, events, last = anthropic_form(*args)
+        whole["id"] = events[0]["message"]["id"] = f"msg_{os.urandom(6).hex()}"
+        return whole, events, last
+
+    monkeypatch.setitem(FORMS, "/v1/messages", with_own_id)
 
 
 @pytest.fixture

@@ -24,6 +24,7 @@ from waypost._base.errors import (
     RuntimeUnavailable,
     RunWaiting,
     SandboxGone,
+    SandboxLost,
     StoreDamaged,
     StoreFailed,
     StoreUnreachable,
@@ -70,6 +71,7 @@ if TYPE_CHECKING:
     from waypost._runs.history.search import SearchHit
     from waypost._runs.history.turns import Turn
     from waypost._runs.waits.undo import UndoReport
+    from waypost._runtimes.hosted.protocol import Runtime, SandboxRequest, SnapshotRuntime
     from waypost._runtimes.probes import RuntimeProbe
     from waypost._runtimes.sandbox import ExecResult
     from waypost._storage.copying import Copied
@@ -135,11 +137,15 @@ __all__ = [
     "RunSize",
     "RunView",
     "RunWaiting",
+    "Runtime",
     "RuntimeProbe",
     "RuntimeUnavailable",
     "SandboxGone",
+    "SandboxLost",
+    "SandboxRequest",
     "Sandboxed",
     "SearchHit",
+    "SnapshotRuntime",
     "StateChange",
     "Store",
     "StoreDamaged",
@@ -195,6 +201,7 @@ _LAZY = {
     "_runs.history.bisect": ["Bisection"],
     "_runs.history.git_export": ["GitExport"],
     "_runs.waits.undo": ["UndoReport"],
+    "_runtimes.hosted.protocol": ["Runtime", "SandboxRequest", "SnapshotRuntime"],
     "_runtimes.probes": ["RuntimeProbe"],
     "_runtimes.sandbox": ["ExecResult"],
     "_storage.copying": ["Copied"],

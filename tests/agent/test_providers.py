@@ -11,13 +11,14 @@ import pytest
 
 import waypost
 from support.core import kinds, results
+from support.replies import DIALECTS
 from support.server import Failure, Unfinished
 from waypost import Agent, RunWaiting, UsageError, WaypostError, tool
 from waypost._agent import asking
 from waypost.testing import Reply
 
 
-@pytest.fixture(params=["anthropic", "openai", "openai-responses"])
+@pytest.fixture(params=DIALECTS)
 def dialect(request, monkeypatch):
     monkeypatch.setattr(asking, "_FIRST_BACKOFF_SECONDS", 0.001)
     return request.param

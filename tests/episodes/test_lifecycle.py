@@ -25,7 +25,7 @@ def test_the_commands(recipe, cli):
     assert "already a run a" in cli("episode", "create", "a", "--baseline", "demo", code=2).stderr
     assert cli.json("episode", "reset", "a")["runtime_id"] not in (None, made["runtime_id"])
     assert cli.json("episode", "stop", "a")["runtime_id"] is None
-    assert "runtime to itself" in cli("episode", "exec", "a", "true").stderr
+    assert "sandbox to itself" in cli("episode", "exec", "a", "true").stderr
     assert cli.json("episode", "detach", "a")["workspace"] is None
     assert cli.json("episode", "stop", "a")["workspace"] is None
     assert cli.json("episode", "attach", "a")["state"] == "running"

@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 import waypost
+from support.pasting import offered
+from support.replies import DIALECTS
 from support.tools import missing, wait_until
 from waypost._episodes.collections import Baselines
 from waypost.testing import Reply
@@ -323,7 +325,7 @@ def solve(run, attempt):
     assert row["contexts"][-1]["request"] == sent_by(row, tmp_path)[-1]
 
 
-@pytest.mark.parametrize("provider", ["anthropic", "openai", "openai-responses"])
+@pytest.mark.parametrize("provider", DIALECTS)
 def test_our_own_agent_and_what_went_over_the_wire(evaluate, serve, provider):
     write = Reply("Writing.", [("write_file", {"path": "answer", "content": "42"}), ("shell", {"command": "ls"})])
     server = serve(lambda prompt: "Done." if prompt.results else write)
@@ -371,8 +373,9 @@ def test_a_stopped_command_agent_resumes_on_its_checkpointed_files(evaluate, cli
     wait_until(lambda: any("half" in store.read(run.id).files() for run in store.runs()))
     cli("eval", "suite.toml", *["--store", "other"] * (number == signal.SIGKILL), code=4)
     child.send_signal(number)
-    child.communicate()
+    _, said = child.communicate()
     assert child.returncode == (-number if number == signal.SIGKILL else 5)
+    assert number == signal.SIGKILL or offered(said) == {"Next": "waypost eval suite.toml"}
     assert column(evaluate(), "reward") == [1]
 
 

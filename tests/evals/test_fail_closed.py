@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from support.pasting import offered, paste
 from support.tools import examples
 from waypost import Baselines, Contract, Episodes, UsageError
 from waypost._episodes.junit import why_not_passed
@@ -181,8 +182,11 @@ def test_the_advice_after_a_broken_verifier_is_true(evaluate):
     evaluate.write(agent, verify="sh check.sh")
     (first,) = evaluate(code=1)
     assert "--rescore results.jsonl" in evaluate.done.stderr and "the agent runs again" in evaluate.done.stderr
+    rescore, repeat = reversed(offered(evaluate.done.stderr).values())
+    assert repeat == "waypost eval suite.toml --out results.jsonl"
     evaluate.write(agent)
-    (kept,) = evaluate("--rescore", "results.jsonl", out="new.jsonl")
+    paste(rescore, evaluate.folder)
+    (kept,) = evaluate.rows("results-rescored.jsonl")
     assert (kept["reward"], kept["agent_log"]) == (1, first["agent_log"])
     (again,) = evaluate()
     assert again["agent_log"] != first["agent_log"]

@@ -2,14 +2,15 @@
 
 import asyncio
 import json
+import re
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 
 import waypost
 from support.harbor import BASE, reward_if, write_task
+from support.named_blocks import text_of
 from support.tools import missing
 from waypost.testing import Reply
 
@@ -140,8 +141,10 @@ def test_a_fork_of_a_rollout_has_its_parents_owners(tmp_path, store):
 
 
 @pytest.mark.soak
-def test_the_example(harbor, tmp_path):
-    shutil.copytree(Path(__file__).parents[2] / "examples/harbor", tmp_path / "tasks")
+def test_the_manuals_task(harbor, tmp_path):
+    for path, text in re.findall(r"^`(tasks/\S+)`:\n\n```\w+\n(.*?)^```", text_of("harbor"), re.S | re.M):
+        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / path).write_text(text)
     subprocess.run(["podman", "tag", BASE, "docker.io/library/busybox:1.36"], check=True)
     rows = [harbor("--agent", agent, out=f"{agent}.jsonl")["serve-a-page"] for agent in ("oracle", "nop")]
     assert [row["reward"] for row in rows] == [1, 0]

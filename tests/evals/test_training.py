@@ -6,10 +6,8 @@ import json
 import pytest
 
 import waypost
-from support.tools import examples
 from waypost._agent.models.openai_chat import _StreamedCompletion
 from waypost._dialects import DIALECTS
-from waypost.testing import Reply
 
 
 def completion(command=None, token=7):
@@ -82,10 +80,3 @@ def test_a_stream_keeps_its_token_ids_and_logprobs():
     sampled = DIALECTS["openai"].read_response(streamed.whole()).sampled
     assert (sampled["prompt_token_ids"], sampled["token_ids"]) == ([1], [5, 6])
     assert sampled["logprobs"] == [{"logprob": -5}, {"logprob": -6}]
-
-
-def test_the_manuals_loop(evaluate, serve):
-    serve(lambda prompt: "Done." if prompt.results else Reply(calls=[("shell", {"command": "echo 42 > answer"})]))
-    evaluate.write({"name": "nop"})
-    (source,) = examples("docs/training.md")
-    assert evaluate.cli.python(source).stdout == "[1.0, 1.0, 1.0, 1.0]\n"

@@ -29,7 +29,7 @@ def rootfs(tmp_path_factory):
     shutil.copy(busybox, root / "bin")
     for applet in set(subprocess.check_output([busybox, "--list"], text=True).split()) - {"busybox"}:
         (root / "bin" / applet).symlink_to("busybox")
-    for name in ("etc/config", "etc/doomed", "etc/old/file", "etc/remade/file", "testbed/code"):
+    for name in ("etc/config", "etc/doomed", "etc/issue", "etc/old/file", "etc/remade/file", "testbed/code"):
         (root / name).write_text("base\n")
     return root
 

@@ -43,7 +43,7 @@ def test_doctor_tries_added_runtimes_and_none_replaces_a_built_in(cli):
     assert "bubblewrap" in probes["bubblewrap"]["detail"]
     assert "No module named 'no_such_module'" in probes["absent"]["detail"]
     assert "not a Sandbox class" in probes["mistaken"]["detail"]
-    assert "microvm, absent, mistaken, walled" in cli("doctor", "nothing", code=2).stderr
+    assert "microvm, runloop, absent, mistaken, walled" in cli("doctor", "nothing", code=2).stderr
 
 
 def test_an_episode_lives_on_an_added_runtime_across_processes(cli, tmp_path):

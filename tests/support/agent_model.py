@@ -26,7 +26,12 @@ class Asked:
 
     @property
     def tools(self):
-        return [tool.get("name") or tool.get("function", {}).get("name") for tool in self.body.get("tools") or []]
+        offered = list(self.body.get("tools") or [])
+        # For its newer models, Codex puts them in the input.
+        for item in self.history:
+            if isinstance(item, dict) and item.get("type") == "additional_tools":
+                offered += [tool for group in item["tools"] for tool in group.get("tools", [group])]
+        return [tool.get("name") or tool.get("function", {}).get("name") for tool in offered]
 
 
 @dataclass

@@ -37,7 +37,7 @@ from waypost._runs.session.driver import LoopPolicy
 from waypost._runs.session.limits import no_price
 from waypost._runs.session.session import Session
 from waypost._runtimes.host import HostRuntime
-from waypost._runtimes.interface import Runtime
+from waypost._runtimes.interface import CommandRunner
 
 _SHELL_NOTICE = "Each shell command will wait for approval, unless the shell is allowed (--allow-shell)."
 
@@ -247,7 +247,7 @@ class Agent:
         return [*FILE_TOOLS] if run.workspace else []
 
     @contextlib.contextmanager
-    def _runtime(self, run: Run) -> Iterator[Runtime | None]:
+    def _runtime(self, run: Run) -> Iterator[CommandRunner | None]:
         if run.workspace is None or self._shell == "off" or "shell" in self._toolkit.by_name:
             yield None
             return
@@ -255,7 +255,7 @@ class Agent:
         with contextlib.closing(HostRuntime(run.workspace, session.owner_tag, session.storage.secrets)) as runtime:
             yield runtime
 
-    def _tools_for(self, run: Run, runtime: Runtime | None) -> list[Offered]:
+    def _tools_for(self, run: Run, runtime: CommandRunner | None) -> list[Offered]:
         built_in: list[AnyTool] = self._file_tools_for(run) if self._file_tools else []
         if runtime:
             built_in.append(shell_tool(runtime, approve=self._shell == "ask"))

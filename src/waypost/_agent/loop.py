@@ -152,9 +152,10 @@ class Loop:
         session.uninterrupted(checkpoint_if_due, session, now=True)
         if not (complaint_of(error) and session.fold.progress.context):
             raise error
+        handover = session.directions().command("handover", self._run.id)
         raise WaypostError(
             f"{error} A handover has not cured this, so look at the goal, the rules, the system prompt, the tools and "
-            f"the model's options. `waypost handover {self._run.id}` starts another fresh context, and a rewind to "
+            f"the model's options. `{handover}` starts another fresh context, and a rewind to "
             "before the handover brings the old one back."
         ) from error
 

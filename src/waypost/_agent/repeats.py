@@ -21,7 +21,7 @@ def check_for_repeats(session: Session) -> None:
     if count and count % PAUSED_AT == 0:
         session.pause(
             f"the model has made the same call, with the same result, {count} times in a row",
-            "Resume it, with a message if it is stuck",
+            "If it is stuck, send it a message.",
         )
     if count % PAUSED_AT == TOLD_AT:
         session.draft.notify(

@@ -11,14 +11,14 @@ from waypost._effects.tools import AnyTool, Call, Tool
 from waypost._runs.access import session_of
 from waypost._runs.calls.outcomes import FailedCommands
 from waypost._runs.session.session import Session
-from waypost._runtimes.interface import Finished, Runtime
+from waypost._runtimes.interface import CommandRunner, Finished
 
 DEFAULT_SECONDS = 600
 _STOP_GRACE_SECONDS = 5  # for a command to finish once the run has been told to stop
 _STARTUP_SECONDS = 1
 
 
-def shell_tool(runtime: Runtime, *, approve: bool) -> AnyTool:
+def shell_tool(runtime: CommandRunner, *, approve: bool) -> AnyTool:
     def shell(call: Call, command: str, background: bool = False, timeout: float = DEFAULT_SECONDS) -> str | bytes:
         """Run a shell command in the workspace; returns its output.
 

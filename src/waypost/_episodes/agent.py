@@ -19,7 +19,7 @@ from waypost._episodes.recipe import Recipe, Sandboxed, sandboxed_recipe
 from waypost._episodes.tools import EpisodeRuntime, file_tools
 from waypost._runs.api.run import Run
 from waypost._runs.options import RunOptions
-from waypost._runtimes.interface import Runtime
+from waypost._runtimes.interface import CommandRunner
 
 
 class EpisodeAgent(Agent):
@@ -63,7 +63,7 @@ class EpisodeAgent(Agent):
                 del self._episodes[episode.run]
 
     @contextlib.contextmanager
-    def _runtime(self, run: Run) -> Iterator[Runtime | None]:
+    def _runtime(self, run: Run) -> Iterator[CommandRunner | None]:
         if run.answer is None:
             self._episodes[run].start()
         yield None if self._shell == "off" else EpisodeRuntime(self._episodes[run])

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 from blake3 import blake3
 from msgspec import Struct
+from msgspec.structs import replace
 
 from waypost._base.errors import StoreDamaged, UsageError, WaypostError
 from waypost._base.machine import boot_id
@@ -19,12 +20,14 @@ from waypost._episodes.recipe import Recipe, plain
 from waypost._runs.api.log import moment
 from waypost._runtimes import sandboxes
 from waypost._runtimes.folders import locked, remove
+from waypost._runtimes.registry import runtime_class
 from waypost._runtimes.spec import Base, Mount, Spec
 from waypost._storage import Storage
 from waypost._storage.blobs import Batch
 from waypost._storage.roots import Root
 
 _KIND = "baseline:"
+SNAPSHOT = "baseline-"
 _FORMAT = 1
 _WHOLE_IMAGE_FORMAT = 2
 
@@ -60,7 +63,8 @@ class StoredBaseline:
         return f"{self.recipe.name}@{self.digest}"
 
     def drifted(self) -> bool:
-        return self.recipe.base == "host" and sandboxes.fingerprint(Base()) != self.manifest.fingerprint
+        fingerprint = self.manifest.fingerprint  # empty on a hosted runtime, whose base is not this machine's
+        return self.recipe.base == "host" and bool(fingerprint) and sandboxes.fingerprint(Base()) != fingerprint
 
 
 class Baseline:
@@ -174,6 +178,10 @@ def _link_root(storage: Storage, part: Packed, link: Path) -> None:
         link.symlink_to(os.path.relpath(shared / "files", link.parent))
 
 
+def snapshot_name(baseline: StoredBaseline) -> str:
+    return SNAPSHOT + baseline.digest
+
+
 def cache_folder(storage: Storage, baseline: StoredBaseline) -> Path:
     return storage.folder / "baselines" / baseline.digest
 
@@ -184,7 +192,9 @@ def unpacked(storage: Storage, baseline: StoredBaseline) -> Path:
     cache.mkdir(parents=True, exist_ok=True)
     with locked(cache):
         mark = cache / "boot"
-        parts = {n: p for n, p in baseline.manifest.parts.items() if n != "workspace"}
+        parts = dict(baseline.manifest.parts)
+        if not runtime_class(baseline.recipe.runtime).is_hosted:  # which sends it once, for all episodes
+            parts.pop("workspace", None)
         if not (mark.exists() and mark.read_text() == boot_id() and all((cache / name).is_dir() for name in parts)):
             mark.unlink(missing_ok=True)
             sandboxes.forget(cache / "runtime")
@@ -220,6 +230,14 @@ def bare_spec(manifest: Manifest, cache: Path, home: Path) -> Spec:
         user=recipe.user,
         whole_image=recipe.whole_image,
     )
+
+
+def check_possible(recipe: Recipe) -> None:
+    """Refuse what the runtime could not give an episode, before anything is built or paid for."""
+    image = recipe.base.removeprefix("image:")
+    spec = bare_spec(Manifest(recipe=recipe, fingerprint=image), Path(), Path())
+    from_environment = {name: os.environ.get(name, "") for name in recipe.secrets}
+    runtime_class(recipe.runtime).check(replace(spec, env=spec.env | from_environment))
 
 
 def store_covers(spec: Spec, storage: Storage, cache: Path) -> tuple[Mount, ...]:

@@ -15,10 +15,20 @@ from waypost._base.errors import UsageError, WaypostError
 from waypost._base.secrets import Secrets
 from waypost._base.text import clip
 from waypost._episodes import folders
-from waypost._episodes.baseline import Manifest, StoredBaseline, bare_spec, new_manifest, save, store_covers, unpacked
+from waypost._episodes.baseline import (
+    Manifest,
+    StoredBaseline,
+    bare_spec,
+    check_possible,
+    new_manifest,
+    save,
+    store_covers,
+    unpacked,
+)
 from waypost._episodes.folder_policy import secret_values
 from waypost._episodes.folders import Packed
 from waypost._episodes.recipe import WORKDIR, Recipe, plain
+from waypost._episodes.rentals import owner_for
 from waypost._episodes.services import last_words, shell
 from waypost._runtimes import sandboxes
 from waypost._runtimes.scratch import scratch_in
@@ -36,6 +46,7 @@ def build(storage: Storage, known: dict[str, str], recipe: Recipe, on_output: Li
     path = secrets.locate(plain(recipe))
     if path is not None:
         raise UsageError(f"`{'.'.join(map(str, path))}` holds a secret, which would be stored. Name it in `secrets`.")
+    check_possible(recipe)
     batch = Batch(storage.blobs)
     try:
         with scratch_in(storage.folder) as scratch:
@@ -81,6 +92,7 @@ class _Build:
         mounts = tuple(replace(mount, writable=False) for mount in spec.mounts)
         mounts += store_covers(spec, self.storage, scratch)
         spec = replace(spec, cache=scratch / "cache", label="build", mounts=mounts, network=recipe.setup_network)
+        spec = replace(spec, owner=owner_for(self.storage, recipe.runtime))
         workspace = self._seed(spec)
         if recipe.setup:
             layer = scratch / "layer"

@@ -37,17 +37,33 @@ from waypost._runtimes.scratch import clear_scratch
 
 
 class EpisodeInfo(Struct, frozen=True, kw_only=True):
-    """How an episode stands. `state` is running, stopped, detached or finished. `status` is the run's."""
+    """How an episode stands.
+
+    Attributes:
+        id: The id of the episode, and of its run.
+        state: `running`, `stopped`, `detached` or `finished`.
+        status: The run's status.
+        seq: Its latest checkpoint.
+        time: When that was committed.
+        baseline: As `NAME@DIGEST`. None for a sandbox over the user's own folder.
+        runtime_id: The id of its sandbox, while it has one.
+        isolation: What isolates that sandbox, in words.
+        machine: Where it was left running.
+        storage_id: The id of its workspace, which a reset replaces.
+        policy: A hash of the policy that it works under, as its checkpoints record it.
+        workspace: The workspace's folder on this machine, if it has one.
+        contract: What it may change, what counts as done, and what is kept.
+    """
 
     id: str
     state: str
     status: str
     seq: int
     time: datetime
-    baseline: str | None  # None for a sandbox over the user's own folder
+    baseline: str | None
     runtime_id: str | None
     isolation: str | None
-    machine: str | None  # where it was left running
+    machine: str | None
     storage_id: str | None
     policy: str | None
     workspace: Path | None

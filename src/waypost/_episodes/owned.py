@@ -14,14 +14,15 @@ from typing import Any, Self, TypeVar
 from msgspec.structs import replace
 
 from waypost._base import faults
-from waypost._base.errors import RunPaused, RunWaiting, SandboxGone, UsageError, WaypostError, warn
+from waypost._base.errors import RunPaused, RunWaiting, SandboxGone, SandboxLost, UsageError, WaypostError, warn
 from waypost._base.machine import host_name
 from waypost._base.text import clip, name_some
 from waypost._episodes import folders, saved_root
-from waypost._episodes.baseline import StoredBaseline, bare_spec, store_covers, unpacked
+from waypost._episodes.baseline import StoredBaseline, bare_spec, snapshot_name, store_covers, unpacked
 from waypost._episodes.contract import Contract, EpisodeFacts, facts_in, stage_facts
 from waypost._episodes.folder_policy import secret_values
 from waypost._episodes.made_folder import MadeFolder, persisted_in, workspace_in
+from waypost._episodes.rentals import owner_for
 from waypost._episodes.services import run_outside, shell, start_services, wind_down
 from waypost._episodes.worktree_mounts import (
     LIMITS_NOTICE,
@@ -66,6 +67,7 @@ class OwnedEpisode:
         self.made = MadeFolder(self.session, baseline)
         self.session.memos[WorktreeRecorder].prepare = self._carry_git_over
         self.own_network = False  # as `Spec.own_network`, for the sandboxes that this owner starts
+        self.needs_its_processes = False  # if so, a hosted sandbox that is lost is not replaced
         self.extra_env: dict[str, str] = {}  # for those too. It is stored nowhere
         self.extra_mounts: tuple[Mount, ...] = ()  # likewise
 
@@ -88,6 +90,8 @@ class OwnedEpisode:
             error = failure
             raise
         finally:
+            if self.sandbox:
+                self.sandbox.let_go()
             self.made.close()
             self.run.__exit__(kind, error, trace)
 
@@ -232,6 +236,10 @@ class OwnedEpisode:
         spec = replace(spec, label=sandbox_label(session.run), persist=persist, env=env, own_network=self.own_network)
         if not recipe.whole_image:
             spec = replace(spec, workspace=workspace)
+        if owner := owner_for(storage, recipe.runtime):
+            spec = replace(spec, owner=owner, episode=self.id)
+            if "workspace" in self.baseline.manifest.parts:
+                spec = replace(spec, seed=cache / "workspace", snapshot=snapshot_name(self.baseline))
         if worktree := self._linked_worktree(workspace):
             taken = [bind.target for bind in spec.binds()]
             spec = replace(spec, mounts=spec.mounts + worktree_mounts(worktree, spec.workdir, taken))
@@ -285,6 +293,8 @@ class OwnedEpisode:
         recipe = self.recipe
         if facts.state == "finished":
             raise UsageError(f"Episode {self.id} has finished. Reset it, or fork it.")
+        if self.needs_its_processes and self.sandbox and self.sandbox.is_hosted:
+            raise SandboxLost(f"Episode {self.id} has lost the sandbox that it is to be judged in. Start it over.")
         self._end_runtime()
         is_new = session.fold.progress.tree is None
         if is_new:

@@ -14,6 +14,7 @@ from waypost._episodes import finishing
 from waypost._episodes.baseline import StoredBaseline
 from waypost._episodes.opening import open_episode
 from waypost._episodes.owned import OwnedEpisode
+from waypost._episodes.rentals import rented
 from waypost._runs.access import storage_of
 from waypost._runs.api.store import Store
 from waypost._runs.folder.places import sandbox_home
@@ -24,7 +25,13 @@ _PLACES = ("/", "/tmp", "/var/tmp", "/dev/shm", HOME, "/etc", "/opt", "/run", "/
 
 
 class BaselineFinding(Struct, frozen=True):
-    """The outcome of one test of `Baselines.check`. `residue` names what was left, or what was lost."""
+    """The outcome of one test of `Baselines.check`.
+
+    Attributes:
+        test: The test's name.
+        passed: Whether it passed.
+        residue: What was left behind, or what was lost.
+    """
 
     test: str
     passed: bool
@@ -85,7 +92,7 @@ class _Proof:
         found = self.marked(episode)
         residue += [f"a file written in {place} was lost" for place in promised if place not in found]
         if episode.runtime_id == first:
-            residue.append("the runtime was not replaced")
+            residue.append("the sandbox was not replaced")
         if self.has_daemon(episode):
             residue.append("a process outlived the stop")
         return residue
@@ -120,7 +127,9 @@ class _Proof:
         left = [*(storage.folder / "workspaces").glob(f"{self.marker}*"), *self.shared_markers()]
         residue = [f"{path} is still there" for path in left]
         running = sandboxes.find(sandbox_home(storage))
-        residue += [f"the runtime {box.id} still runs" for box in running if box.label.startswith(self.marker)]
+        residue += [f"the sandbox {box.id} still runs" for box in running if box.label.startswith(self.marker)]
+        hosted = rented(storage, self.recipe.runtime)
+        residue += [f"the sandbox {id} still runs" for id, labels in hosted.items() if self.marker in str(labels)]
         for process in psutil.process_iter(["cmdline"]):
             if f"{self.marker}-daemon" in (process.info["cmdline"] or ()):
                 residue.append(f"process {process.pid} still runs")

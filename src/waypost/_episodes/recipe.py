@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import glob
 import os
 import posixpath
 import re
@@ -153,12 +154,14 @@ class BadKey(Exception):
         super().__init__(f"`{key}` {problem}")
 
 
-def read_recipe(file: str | os.PathLike[str]) -> Recipe:
-    """The checked recipe, with paths made absolute."""
+def read_recipe(file: str | os.PathLike[str], runtime: str | None = None) -> Recipe:
+    """The checked recipe, with paths made absolute. `runtime` replaces the file's."""
     try:
         table = tomllib.loads(read_typed(file, "baseline", _MAX_BYTES))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise UsageError(f"{file} is not valid TOML: {error}. Correct it.") from None
+    if runtime:
+        table["runtime"] = runtime
     try:
         return checked(_recipe_from(table), Path(os.path.abspath(file)).parent)
     except BadKey as bad:
@@ -248,9 +251,17 @@ def _check_services(services: list[Service]) -> None:
 
 
 def _checked_mount(key: str, mount: Share, folder: Path) -> Share:
-    source = _on_host(f"{key}.source", mount.source, folder)
+    source = _on_host(f"{key}.source", _only_match(mount.source, folder), folder)
     target = _inside(f"{key}.target", mount.target)
     return replace(mount, source=source, target=target)
+
+
+def _only_match(path: str, folder: Path) -> str:
+    """A `*` may stand for what differs between machines, as in `python3*`, if just one path fits."""
+    if "*" not in path or os.path.lexists(folder / os.path.expanduser(path)):
+        return path
+    matches = glob.glob(os.path.expanduser(path), root_dir=folder)
+    return matches[0] if len(matches) == 1 else path
 
 
 def _check_places(workdir: str, persist: list[str], mounts: list[Share]) -> None:

@@ -11,18 +11,23 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import IO
+from typing import IO, TypeVar
 
 from waypost._agent.file_access import MAX_FILE_BYTES, Listing
 from waypost._agent.file_tools import FileTools, read_output, workspace_writer
 from waypost._agent.shell import shell_tool
-from waypost._base.errors import ToolFailed
+from waypost._base.errors import RuntimeUnavailable, SandboxGone, SandboxLost, ToolFailed, warn
 from waypost._base.text import clip
 from waypost._effects.access import make_unheld
 from waypost._effects.tools import AnyTool, Tool
 from waypost._episodes.owned import OwnedEpisode
 from waypost._runtimes.interface import Finished
+from waypost._runtimes.registry import runtime_class
+from waypost._runtimes.sandbox import ExecResult, Sandbox
 
+T = TypeVar("T")
+_TRIES = 3  # sandboxes, for one command
+_RUN_AGAIN = b"[the sandbox was lost during this command, so it was run again from its start, in a new one]\n"
 _SECONDS = 120
 _LARGEST_ARCHIVE = 1 << 30
 _ABSENT = 44
@@ -51,8 +56,32 @@ find -H "$@" -prune -type f -size -{MAX_FILE_BYTES + 1}c -exec tar -chf - {{}} +
 """
 
 
+def _sandbox_of(episode: OwnedEpisode) -> Sandbox:
+    """A service that gives no sandbox halts the run. As a tool's failure it would be held against the agent."""
+    try:
+        return episode.live_sandbox()
+    except RuntimeUnavailable as error:
+        if runtime_class(episode.recipe.runtime).is_hosted:
+            raise SandboxLost(str(error)) from None
+        raise
+
+
+def _despite_loss(episode: OwnedEpisode, work: Callable[[Sandbox], T]) -> tuple[T, bool]:
+    """The result, and whether a hosted sandbox was lost first. Nothing that was done in that one has come home."""
+    losses = 0
+    while True:
+        sandbox = _sandbox_of(episode)
+        try:
+            return work(sandbox), losses > 0
+        except SandboxLost as error:
+            losses += 1
+            if losses == _TRIES or episode.needs_its_processes:
+                raise
+            warn(f"{str(error).rpartition('. ')[0]}. Episode {episode.id} repeats that step in a new sandbox.")
+
+
 class EpisodeRuntime:
-    """The episode's present sandbox, whichever that is. Each command ends with the writable layer saved."""
+    """The episode's present sandbox, whichever that is. Each command ends with its files ready for a checkpoint."""
 
     def __init__(self, episode: OwnedEpisode) -> None:
         self.episode = episode
@@ -60,16 +89,29 @@ class EpisodeRuntime:
         self.sealed = not recipe.network and not any(mount.writable for mount in recipe.mounts)
 
     def run(self, command: str, *, give_up: Callable[[], bool]) -> Finished:
-        sandbox = self.episode.live_sandbox()
-        finished = sandbox.run(command, give_up=give_up)
-        sandbox.flush()
-        return finished
+        return self._saved(lambda sandbox: sandbox.run(command, give_up=give_up))
 
     def start(self, command: str, *, seconds: float) -> Finished:
-        sandbox = self.episode.live_sandbox()
-        finished = sandbox.start(command, seconds=seconds)
-        sandbox.flush()
-        return finished
+        return self._saved(lambda sandbox: sandbox.start(command, seconds=seconds))
+
+    def _saved(self, command: Callable[[Sandbox], Finished]) -> Finished:
+        def work(sandbox: Sandbox) -> Finished:
+            finished = command(sandbox)
+            sandbox.flush()
+            return finished
+
+        if self.sealed:
+            finished, was_lost = _despite_loss(self.episode, work)
+            if was_lost:
+                finished.output = _RUN_AGAIN + finished.output
+            return finished
+        sandbox = _sandbox_of(self.episode)
+        try:
+            return work(sandbox)
+        except SandboxLost as error:
+            if self.episode.needs_its_processes:
+                raise
+            raise SandboxGone(str(error)) from None  # it may have acted outside, so the model is told and decides
 
     def close(self) -> None:
         self.episode.stop()
@@ -84,20 +126,31 @@ class SandboxFiles:
         self._listings: dict[str, Listing] = defaultdict(lambda: Listing([], []))
 
     def _sh(
-        self, script: str, *words: str, output: IO[bytes], stdin: bytes = b"", limit: int = MAX_FILE_BYTES
+        self,
+        script: str,
+        *words: str,
+        output: IO[bytes],
+        stdin: bytes = b"",
+        limit: int = MAX_FILE_BYTES,
+        writes: bool = False,
     ) -> tuple[int | None, str]:
         """The exit code and the complaint. The code is None if the output or the time passed its limit."""
-        until = time.monotonic() + _SECONDS
 
-        def keep(data: bytes) -> None:
-            output.write(data)
+        def work(sandbox: Sandbox) -> ExecResult:
+            until = time.monotonic() + _SECONDS
+            output.seek(0)
+            output.truncate()
+            result = sandbox.exec(
+                ["/bin/sh", "-c", script, "sh", *words],
+                stdin=stdin,
+                stdout=output.write,
+                give_up=lambda: output.tell() > limit or time.monotonic() > until,
+            )
+            if writes:
+                sandbox.flush()
+            return result
 
-        result = self._episode.live_sandbox().exec(
-            ["/bin/sh", "-c", script, "sh", *words],
-            stdin=stdin,
-            stdout=keep,
-            give_up=lambda: output.tell() > limit or time.monotonic() > until,
-        )
+        result, _ = _despite_loss(self._episode, work)
         code = None if output.tell() > limit else result.code
         return code, clip(result.stderr.decode(errors="replace"), 300)
 
@@ -123,8 +176,8 @@ class SandboxFiles:
     def write(self, path: str, data: bytes, signature: int) -> None:
         file = self._absolute(path)
         folder = posixpath.dirname(file)
-        code, complaint = self._sh(_WRITE, file, folder, f"{signature:06}", output=io.BytesIO(), stdin=data)
-        self._episode.live_sandbox().flush()
+        words = (file, folder, f"{signature:06}")
+        code, complaint = self._sh(_WRITE, *words, output=io.BytesIO(), stdin=data, writes=True)
         if code != 0:
             raise ToolFailed(f"Cannot write {path}: {complaint or 'it took too long'}.")
 

@@ -43,7 +43,14 @@ _MENTIONS_SCORE = (
 
 
 class EpisodeArtifact(Struct, frozen=True):
-    """A file that leaves a finished episode. Its `path` starts at the workspace."""
+    """A file that leaves a finished episode.
+
+    Attributes:
+        path: From the workspace's root.
+        size: In bytes.
+        sha256: Of its content, in hex.
+        executable: Whether it has the executable bit.
+    """
 
     path: str
     size: int
@@ -52,22 +59,39 @@ class EpisodeArtifact(Struct, frozen=True):
 
 
 class EpisodeVerdict(Struct, frozen=True, kw_only=True):
-    """How an episode did. `status` is `unverified`, with no score, if it kept its contract and has no verifier."""
+    """How an episode did.
+
+    Attributes:
+        episode: Its id.
+        seq: The checkpoint that was judged.
+        time: When it was judged.
+        status: `passed` or `failed`; or `unverified` if it kept its contract and has no verifier.
+        score: The verifier's score. None if it is unverified.
+        reason: Why it has that status.
+        exit_code: The verifier's, if it ran to its end.
+        log: What the verifier printed.
+        violations: Changed paths that the contract does not allow.
+        reverted: Changed paths that the verifier got as they were at first.
+        artifacts: The files that leave the episode.
+        withheld: Paths that match the contract's `artifacts` and do not leave, each with the reason.
+        telemetry: Where and how it was judged, such as the baseline, the isolation and the time taken.
+        rewards: All that a Harbor task's tests reported.
+    """
 
     episode: str
-    seq: int  # the checkpoint that was judged
+    seq: int
     time: datetime
     status: Literal["passed", "failed", "unverified"]
     score: float | None
     reason: str
     exit_code: int | None = None
     log: str = ""
-    violations: list[str] = []  # changed paths that the contract does not allow
-    reverted: list[str] = []  # changed paths that the verifier got as they were at first
+    violations: list[str] = []
+    reverted: list[str] = []
     artifacts: list[EpisodeArtifact] = []
-    withheld: dict[str, str] = {}  # paths that match `artifacts` and do not leave, each with the reason
+    withheld: dict[str, str] = {}
     telemetry: dict[str, Any] = {}
-    rewards: dict[str, float] = {}  # all that a Harbor task's tests reported
+    rewards: dict[str, float] = {}
 
 
 class Judgement(NamedTuple):

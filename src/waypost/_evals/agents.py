@@ -23,6 +23,7 @@ from waypost._evals import harbor_trial
 from waypost._evals.suite import MOST_COMMAND_BYTES, NOP, ORACLE, AgentSpec, Task
 from waypost._runs.api.run import Run
 from waypost._runs.options import check_positive
+from waypost._runtimes.outages import outages
 from waypost._runtimes.sandbox import ExecResult
 
 if TYPE_CHECKING:
@@ -115,10 +116,12 @@ class _Commands:
     ) -> ExecResult:
         session = self._episode.session
         sandbox = self._episode.live_sandbox()
-        until = min(time.time() + (timeout or float("inf")), session.fold.setup.deadline or float("inf"))
+        # By a clock that stands during an outage.
+        timed_out_at = time.time() - outages.seconds() + (timeout or float("inf"))
+        until = min(timed_out_at, session.fold.setup.deadline or float("inf"))
 
         def give_up() -> bool:
-            return must_end() or time.time() > until
+            return must_end() or time.time() - outages.seconds() > until
 
         result = sandbox.exec(shell(command), env=self.env, merge=merge, give_up=give_up)
         sandbox.flush()

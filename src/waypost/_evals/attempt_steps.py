@@ -29,10 +29,10 @@ from waypost._episodes.services import last_words, shell
 from waypost._episodes.start_failures import start_failure
 from waypost._episodes.verifier import ready_tree
 from waypost._evals import agents, harbor_trial, restarts, results
-from waypost._evals.first_start import first_start, needs_gateway, put_files_back
+from waypost._evals.first_start import check_gateway_possible, first_start, needs_gateway, put_files_back
 from waypost._evals.plan import Plan, Source, attempt_id
 from waypost._evals.suite import AgentSpec, Task
-from waypost._journal.extensions import ATTEMPT_ENDED, EVALUATION, AttemptEnding, AttemptIdentity
+from waypost._journal.extensions import ATTEMPT_ENDED, EVALUATION, OUTAGE_SECONDS, AttemptEnding, AttemptIdentity
 from waypost._journal.markers import TASK_READY
 from waypost._journal.reader import Span
 from waypost._runs.access import fold_of, row_of, secrets_of, storage_of
@@ -44,6 +44,7 @@ from waypost._runs.options import RunOptions
 from waypost._runs.session.events import watchers
 from waypost._runs.session.session import Session
 from waypost._runtimes.container import Container
+from waypost._runtimes.outages import outages
 
 if TYPE_CHECKING:
     from waypost._evals.through_gateway import ModelAccess
@@ -155,6 +156,7 @@ def _model_access(store: Store, episode: OwnedEpisode, agent: AgentSpec) -> Abst
         if first_start(session):
             raise UsageError(f"Attempt {episode.id} began with a model, and no provider's key is set now. Set it.")
         return contextlib.nullcontext()
+    check_gateway_possible(agent, episode.recipe, secrets_of(store))
     from waypost._evals.through_gateway import ModelAccess
 
     return ModelAccess.opened(episode, agent)
@@ -271,6 +273,7 @@ def begin(episode: OwnedEpisode, task: Task, script: Files) -> None:
     episode.start()
     if task.verifier == "shared":
         restarts.note_beginning(episode)
+        episode.needs_its_processes = True
     if task.harbor:
         harbor_trial.prepare(episode, task, script)
     _check_verifier(episode, task)
@@ -300,7 +303,18 @@ def _seconds_spent(session: Session) -> float:
             spent = 0.0
         elif record.kind != "start" and not was_asleep and (record.owner is None or record.owner.clock == clock):
             spent += max(0.0, record.time - earlier.time)
-    return spent
+    return max(0.0, spent - (OUTAGE_SECONDS.of(session.fold.setup) or 0.0))
+
+
+def _record_outage(session: Session) -> float:
+    """Returns the seconds that the agent has just lost. They are committed, since a retry must not count them."""
+    lost = outages.seconds()
+    if lost:
+        warn(f"Attempt {session.run.id} has waited {lost:.0f} s for its runtime's service, and its clock stood.")
+        session.draft.extend(OUTAGE_SECONDS, (OUTAGE_SECONDS.of(session.fold.setup) or 0.0) + lost)
+        if not session.draft.has_news():  # else a step is half done, and must not be saved without its state
+            session.commit("step", files=False, state=False, reason="its runtime's service was out")
+    return lost
 
 
 def limit_reached(session: Session) -> str | None:
@@ -335,24 +349,44 @@ def _let_agent_work(
         turn_budget=task.turns + start.turn if task.turns else None,
         cost_budget=task.cost + start.cost if task.cost else None,
     )
-    while True:
-        began = time.time()
-        left = task.seconds - spent
-        session.draft.change_setup(deadline=began + left)
-        try:
-            paused, ended = _act_watched(assignment.plan.agent, setting, supervisor, left)
-            break
-        except RunWaiting as waiting:
-            spent += time.time() - began
-            if not _sleep_through(waiting, session, supervisor):
-                return None
-    if time.time() >= began + left and ended.get("agent_exit_code") is None:
+    acted = _act_for_its_time(assignment.plan.agent, setting, supervisor, spent)
+    if acted is None:
+        return None
+    paused, ended, spent = acted
+    if spent >= task.seconds and ended.get("agent_exit_code") is None:
         ended["stopped"] = "time"
     elif paused and supervisor.draining():
         return None
     elif paused:
         ended["stopped"] = limit_reached(session) or ended["stopped"]
-    return ended | {"seconds": round(spent + time.time() - began, 3)}
+    return ended | {"seconds": round(spent, 3)}
+
+
+def _act_for_its_time(
+    agent: AgentSpec, setting: agents.Setting, supervisor: Supervisor, spent: float
+) -> tuple[bool, dict[str, Any], float] | None:
+    """As `_act_watched`, with the seconds spent in all. Sleeps and outages take none. None if a drain ends a sleep."""
+    session = setting.episode.session
+    seconds = setting.task.seconds
+    while True:
+        began = time.time()
+        deadline = began + seconds - spent
+        session.draft.change_setup(deadline=deadline)
+        waiting = None
+        try:
+            paused, ended = _act_watched(agent, setting, supervisor, seconds - spent)
+        except RunWaiting as halt:
+            waiting = halt
+        finally:
+            lost = _record_outage(session)
+            spent += time.time() - began - lost
+        if waiting:
+            if not _sleep_through(waiting, session, supervisor):
+                return None
+        elif paused and lost and time.time() >= deadline and spent < seconds:  # the deadline came too soon
+            start_again(session)
+        else:
+            return paused, ended, spent
 
 
 def _sleep_through(waiting: RunWaiting, session: Session, supervisor: Supervisor) -> bool:
@@ -420,9 +454,15 @@ def _act_watched(
     watcher = _Watcher(episode, supervisor)
     untouched = _image_changes(episode) if agent.command else None
     watchers.append(watcher)
-    supervisor.alarm(seconds)
+    ends_at = time.monotonic() + seconds
+
+    def set_alarm(is_out: bool) -> None:
+        supervisor.alarm(None if is_out else max(ends_at + outages.seconds() - time.monotonic(), _NAP_SECONDS))
+
     try:
-        if result := agents.act(agent, setting):
+        with outages.watched(set_alarm):
+            result = agents.act(agent, setting)
+        if result:
             output = episode.session.secrets.hide(result.stdout + result.stderr)
             if agent.command:
                 _check_started(episode, result.code, output, untouched)

@@ -55,6 +55,7 @@ class Worker:
         self._stopping = stopping or Event()
         self._draining = draining or Event()
         self._imports = [sdk for sdk in ("anthropic", "openai") if (agent.own_model or "").startswith(sdk)]
+        self._imports += [sdk for sdk in ("runloop_api_client",) if sdk in sys.modules]  # planning has needed it
         if agent.is_foreign or (agent.command and names_a_provider(os.environ)):
             self._imports.append("waypost._evals.through_gateway")
         self._process: subprocess.Popen[bytes] | None = None

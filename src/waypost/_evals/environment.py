@@ -40,7 +40,7 @@ class Environment:
         store: Where the attempts are kept; by default `Store()`.
         dialect: The form of the requests and replies: `openai`, `openai-responses` or `anthropic`.
         system: The system prompt.
-        runtime: For Harbor tasks, as for `evaluate`.
+        runtime: As for `evaluate`.
 
     Attributes:
         tasks: The ids of the tasks.

@@ -19,7 +19,8 @@ from msgspec import Struct
 from waypost._base.errors import RunBusy, RunNotFound, UsageError, warn
 from waypost._base.text import clip
 from waypost._episodes import baseline as baselines
-from waypost._episodes import finishing
+from waypost._episodes import finishing, rentals
+from waypost._episodes.recipe import Recipe
 from waypost._evals import loading
 from waypost._evals.attempts import Worker
 from waypost._evals.plan import Plan, attempt_id, read_plan
@@ -47,7 +48,14 @@ class Workers(Protocol):
 
 
 class EvaluationProgress(Struct, frozen=True):
-    """A line for a person, and how many attempts are `done` of the `total`. One that has just ended is the `row`."""
+    """One step of an evaluation, for `on_progress`.
+
+    Attributes:
+        message: A line for a person.
+        done: How many attempts have ended.
+        total: How many there are.
+        row: The row of the attempt that has just ended, if one has.
+    """
 
     message: str
     done: int = 0
@@ -95,7 +103,7 @@ def evaluate(
         artifacts: A folder for each attempt's verdict and artifacts.
         resume: The id of an evaluation whose results file is lost.
         rescore: An earlier results file. Its attempts are judged again by this suite's verifiers, and no agent runs.
-        runtime: For Harbor tasks: `podman`, `docker` or `gvisor`, in place of whichever engine is installed.
+        runtime: In place of the one in a suite's baseline file. Harbor tasks take `podman`, `docker` or `gvisor`.
         skip_unsupported: Leave out the Harbor tasks that waypost cannot run, in place of refusing all.
         on_progress: Gets an `EvaluationProgress` at each step.
     """
@@ -265,11 +273,15 @@ class Evaluation:
             pool.shutdown(cancel_futures=True)
             for worker in workers:
                 worker.close()
+            if self.pending():  # an attempt that was killed has left its sandbox
+                rentals.give_back(self._store, {recipe.runtime for recipe in self._recipes()})
+
+    def _recipes(self) -> list[Recipe]:
+        return [baselines.find(storage_of(self._store), name).recipe for name in set(self._draft.baselines.values())]
 
     def _cannot_keep_apart(self, jobs: int) -> bool:
         """Whether two attempts at once could reach each other's servers."""
-        recipes = (baselines.find(storage_of(self._store), name).recipe for name in set(self._draft.baselines.values()))
-        runtimes = {recipe.runtime for recipe in recipes if recipe.network}
+        runtimes = {recipe.runtime for recipe in self._recipes() if recipe.network}
         if all(runtime_class(runtime).has_own_network() for runtime in runtimes):
             return False
         if jobs > 1 and len(self.pending()) > 1:

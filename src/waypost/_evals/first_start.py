@@ -5,11 +5,13 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 
+from waypost._base.errors import UsageError
 from waypost._episodes.owned import OwnedEpisode
 from waypost._episodes.recipe import Recipe
 from waypost._evals.suite import AgentSpec
 from waypost._runs.folder.restore import put_back
 from waypost._runs.session.session import Session
+from waypost._runtimes.registry import runtime_class
 from waypost._storage.catalog import Point
 from waypost._workspace import trees
 
@@ -27,6 +29,14 @@ def names_a_provider(environment: Mapping[str, str]) -> bool:
 def needs_gateway(agent: AgentSpec, recipe: Recipe, secrets: Mapping[str, str]) -> bool:
     """With no key and no base URL there is no model to be had, and a command is spared the gateway's start."""
     return agent.is_foreign or (bool(agent.command) and names_a_provider({**os.environ, **secrets, **recipe.env}))
+
+
+def check_gateway_possible(agent: AgentSpec, recipe: Recipe, secrets: Mapping[str, str]) -> None:
+    if runtime_class(recipe.runtime).is_hosted and needs_gateway(agent, recipe, secrets):
+        raise UsageError(
+            f"A sandbox of {recipe.runtime} cannot reach the gateway, by which a command gets its model. Use --model, "
+            "--function or a local runtime; or, for a command that needs no model, unset the providers' variables."
+        )
 
 
 def mark_first_start(episode: OwnedEpisode) -> None:

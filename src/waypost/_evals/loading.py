@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from waypost._base.errors import UsageError
 from waypost._evals import harbor_tasks
 from waypost._evals.suite import AgentChoice, Suite, load_suite, suite_of
+from waypost._runtimes.registry import check_runtime
 
 
 def load(
@@ -26,8 +27,8 @@ def load(
     path = Path(os.path.abspath(source))
     if not harbor_tasks.is_harbor(path):
         if runtime:
-            raise UsageError("--runtime is for Harbor tasks. For a suite, set `runtime` in its baseline.")
-        return load_suite(source, agent=agent, overrides=overrides)
+            check_runtime(runtime)
+        return replace(load_suite(source, agent=agent, overrides=overrides), runtime=runtime or None)
     if not agent:
         raise UsageError("Harbor tasks name no agent. Give --agent oracle, or --model, --function or --command.")
     root = path if path.is_dir() else path.parent

@@ -23,7 +23,7 @@ from waypost._episodes.overlay import Files
 from waypost._episodes.recipe import Recipe, read_recipe
 from waypost._evals import harbor_images, harbor_trial
 from waypost._evals.attempts import Worker
-from waypost._evals.first_start import names_a_provider
+from waypost._evals.first_start import check_gateway_possible, names_a_provider
 from waypost._evals.plan import FORMAT, LATER_FORMAT, Plan, Source, StoredTask, attempts_at, read_plan
 from waypost._evals.rescoring import Earlier, suite_to_rescore
 from waypost._evals.results_file import Key, ResultsFile
@@ -265,6 +265,7 @@ def find_baselines(
     if pinned:
         baseline = baselines.find(storage_of(store), pinned)
         _register_secrets(store, baseline.recipe, here)
+        _check_runtime(store, suite, baseline.recipe, here)
         return {task.id: str(baseline) for task in suite.tasks}, {}
     if suite.images:
         recipes, failures = _build_images(suite, jobs, tell)
@@ -326,14 +327,23 @@ def _read_recipes(store: Store, suite: Suite, here: bool) -> dict[str, Recipe]:
             continue
         try:
             if _is_file(task.baseline):
-                recipe = read_recipe(task.baseline)
+                recipe = read_recipe(task.baseline, suite.runtime)
             else:
                 recipe = baselines.find(storage_of(store), task.baseline).recipe
             _register_secrets(store, recipe, here)
+            _check_runtime(store, suite, recipe, here)
         except UsageError as error:
             raise UsageError(f"{suite.path}, task {task.id!r}, the key 'baseline': {error}") from None
         recipes[task.baseline] = recipe
     return recipes
+
+
+def _check_runtime(store: Store, suite: Suite, recipe: Recipe, here: bool) -> None:
+    if suite.runtime not in (None, recipe.runtime):
+        raise UsageError(f"The baseline {recipe.name} is built for {recipe.runtime}. Name its file, or drop --runtime.")
+    if here:
+        baselines.check_possible(recipe)
+        check_gateway_possible(suite.agent, recipe, secrets_of(store))
 
 
 def _still_valid(store: Store, name: str, reference: str, recipe: Recipe) -> StoredBaseline:

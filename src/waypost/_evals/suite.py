@@ -147,6 +147,7 @@ class Suite(Struct, frozen=True):
     attempts: int
     tasks: list[Task]
     images: dict[str, HarborImage] = {}  # by the `baseline` of a Harbor task
+    runtime: str | None = None  # in place of the one that each baseline's file names
 
 
 def _fits_a_command(text: str) -> bool:

@@ -108,7 +108,7 @@ class Container(Sandbox):
 
     def as_user(self, user: str) -> Self:
         other = copy.copy(self)
-        other._user = user  # noqa: SLF001
+        other._user = user  # noqa: SLF001 - a copy of self
         return other
 
     def as_root(self) -> Self:

@@ -16,7 +16,7 @@ class Finished(Struct):
     left_running: bool = False  # it ended, but processes that it started have not
 
 
-class Runtime(Protocol):
+class CommandRunner(Protocol):
     @property
     def sealed(self) -> bool:
         """True if a command can change nothing that lasts but the checkpointed files."""

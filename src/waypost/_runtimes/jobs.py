@@ -158,18 +158,18 @@ class SandboxJob:
 
     def __init__(self, argv: Sequence[str], cwd: str, env: dict[str, str], merge: bool) -> None:
         self.id = secrets.token_hex(8)
-        mark = secrets.token_hex(16)
-        self._mark = b"\x1e" + mark.encode()
+        self.mark = secrets.token_hex(16)
+        self._mark = b"\x1e" + self.mark.encode()
         script = _SCRIPT.format(
             private=PRIVATE,
             id=self.id,
-            mark=mark,
+            mark=self.mark,
             errors=1 if merge else 4,
             cwd=quote(cwd),
             env=" ".join(quote(f"{name}={value}") for name, value in env.items()),
             argv=" ".join(map(quote, argv)),
         )
-        self._script = os.fsencode(NEWLINE + script + "\n")
+        self.script = os.fsencode(NEWLINE + script + "\n")
         self.begun = False
         self.cut_off = False
         self.left_running = False
@@ -183,7 +183,7 @@ class SandboxJob:
         """Move bytes until the command ends, its streams are cut off, or `give_up()` is true."""
         out = _Stream(self._mark, stdout)
         unfinished = {channel.stdout: out, channel.stderr: _Stream(self._mark, stderr)}
-        feed = _Input(self._script, stdin)
+        feed = _Input(self.script, stdin)
         while unfinished:
             if give_up():
                 return
@@ -192,6 +192,22 @@ class SandboxJob:
                 channel.end_input()
             self._move(channel, feed, unfinished)
         self._conclude(out.trailer or b"")
+
+    def send_output_to(self, stdout: Sink, stderr: Sink) -> None:
+        """In place of `attend`, for a runtime that has no channel: it passes `script` on, and calls `hear`."""
+        self._streams = (_Stream(self._mark, stdout), _Stream(self._mark, stderr))
+
+    def hear(self, stdout: bytes, stderr: bytes, *, is_last: bool) -> bool:
+        """Take the next bytes of both streams. True once the command has ended, or its streams are cut off."""
+        out, errors = self._streams
+        if out.trailer is None:
+            self._take(stdout, out, is_stdout=True)
+        if errors.trailer is None:
+            self._take(stderr, errors, is_stdout=False)
+        if not is_last and (out.trailer is None or errors.trailer is None):
+            return False
+        self._conclude(out.trailer or b"")
+        return True
 
     def _move(self, channel: Channel, feed: _Input, unfinished: dict[int, _Stream]) -> None:
         """Wait briefly for descriptors to be ready, and serve each of them once."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ from msgspec.structs import replace
 from waypost._base.errors import RuntimeUnavailable, WaypostError, describe
 from waypost._runtimes import sandboxes
 from waypost._runtimes.folders import remove
+from waypost._runtimes.hosted.sandbox import HostedSandbox
 from waypost._runtimes.registry import check_runtime, runtime_class, runtime_names
 from waypost._runtimes.sandbox import Sandbox
 from waypost._runtimes.spec import Limits, Spec
@@ -20,13 +22,25 @@ _TRIALS = {"memory": Limits(memory=256 << 20), "pids": Limits(pids=256), "cpus":
 
 
 class RuntimeProbe(Struct):
-    """Whether a runtime works on this machine. If it does not, `detail` says why and `fix` what to do."""
+    """Whether a runtime works on this machine. If it does not, `detail` says why and `fix` what to do.
+
+    Attributes:
+        runtime: Its name.
+        works: Whether a sandbox started, and ran a command.
+        detail: What isolates its sandboxes, or why it does not work.
+        fix: The next step, if there is one.
+        limits: Those of `memory`, `pids` and `cpus` that it enforces.
+        tried: False for a hosted runtime that was not named, since trying one costs money.
+        caveat: What its users should know either way.
+    """
 
     runtime: str
     works: bool
     detail: str
     fix: str = ""
-    limits: list[str] = []  # those that it enforces
+    limits: list[str] = []
+    tried: bool = True
+    caveat: str = ""
 
 
 def probe_each(runtimes: Sequence[str]) -> Iterator[RuntimeProbe]:
@@ -34,8 +48,8 @@ def probe_each(runtimes: Sequence[str]) -> Iterator[RuntimeProbe]:
     for name in runtimes:
         check_runtime(name)
     if runtimes:
-        return (_probe(name) for name in runtime_names() if name in runtimes)
-    return (_probe(name) for name in runtime_names() if not _is_alias(name))
+        return (_probe(name, is_named=True) for name in runtime_names() if name in runtimes)
+    return (_probe(name, is_named=False) for name in runtime_names() if not _is_alias(name))
 
 
 def _is_alias(name: str) -> bool:
@@ -45,7 +59,17 @@ def _is_alias(name: str) -> bool:
         return False
 
 
-def _probe(name: str) -> RuntimeProbe:
+def _probe(name: str, *, is_named: bool) -> RuntimeProbe:
+    with contextlib.suppress(RuntimeUnavailable):  # the trial will say so
+        runtime = runtime_class(name)
+        if issubclass(runtime, HostedSandbox):
+            advice = f"`waypost doctor {name}` rents one sandbox for a moment, to try it."
+            untried = RuntimeProbe(name, False, "not tried, since it is a hosted service", advice, tried=False)
+            return replace(_trial(name) if is_named else untried, caveat=getattr(runtime.service(), "caveat", ""))
+    return _trial(name)
+
+
+def _trial(name: str) -> RuntimeProbe:
     scratch = Path(tempfile.mkdtemp(prefix="waypost-probe-"))
     spec = Spec(home=scratch, cache=scratch / "cache", runtime=name)
     remedy = Sandbox.remedy
@@ -79,4 +103,6 @@ def _try_with_limits(runtime: type[Sandbox], spec: Spec) -> RuntimeProbe:
 
 def _try(spec: Spec) -> str:
     with sandboxes.start(spec) as sandbox:  # which runs a command
+        if sandbox.is_hosted:  # but not in the way that later ones are run
+            sandbox.must(["true"], "run a command")
         return sandbox.isolation

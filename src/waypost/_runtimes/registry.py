@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import pkgutil
+from collections.abc import Hashable
+from typing import cast
 
 from waypost._base.errors import RuntimeUnavailable, UsageError, describe
 from waypost._runtimes.sandbox import Sandbox
@@ -17,6 +19,7 @@ _BUILT_IN = {
     "docker": "waypost._runtimes.container:Docker",
     "gvisor": "waypost._runtimes.container:GVisor",
     "microvm": "waypost._runtimes.microvm:MicroVM",
+    "runloop": "waypost._runtimes.runloop:Runloop",
 }
 
 
@@ -46,12 +49,16 @@ def runtime_class(name: str) -> type[Sandbox]:
     path = _BUILT_IN.get(name) or _installed()[name]
     try:
         found = pkgutil.resolve_name(path)
+        if isinstance(found, type) and not issubclass(found, Sandbox):
+            from waypost._runtimes.hosted.sandbox import sandbox_class
+
+            found = sandbox_class(cast(Hashable, found))
     except Exception as error:
         raise RuntimeUnavailable(
             f"The runtime {name} could not be loaded from {path}: {describe(error).rstrip('.')}. Reinstall its package."
         ) from error
     if not (isinstance(found, type) and issubclass(found, Sandbox)):
         raise RuntimeUnavailable(
-            f"The runtime {name} is {path}, which is not a Sandbox class. Correct its entry point."
+            f"The runtime {name} is {path}, which is not a Sandbox class or a Runtime class. Correct its entry point."
         )
     return found

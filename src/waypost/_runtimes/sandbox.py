@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from waypost._runtimes.engines import Engine
 
 RECORD = "sandbox.json"
+HOSTED_RECORD = 2  # the version of a record that an older release must refuse, since it could not end the sandbox
 PATIENCE_SECONDS = 60
 _SHELL = '[ -x /bin/bash ] && exec /bin/bash -c "$0"; exec /bin/sh -c "$0"'
 
@@ -35,9 +36,16 @@ class NoSuchUser(UsageError):
 
 
 class ExecResult(Struct):
-    """How a command in a sandbox ended, and what it printed."""
+    """How a command in a sandbox ended, and what it printed.
 
-    code: int | None  # None: the caller gave up
+    Attributes:
+        code: Its exit code. None if it was given up, as at a time limit.
+        stdout: Its standard output.
+        stderr: Its standard error.
+        left_running: Whether processes that it started have outlived it.
+    """
+
+    code: int | None
     stdout: bytes = b""
     stderr: bytes = b""
     left_running: bool = False
@@ -57,14 +65,21 @@ class Record(Struct, kw_only=True):
     engine: list[str] = []
     reclaimed: list[str] = []  # folders whose files are handed back to the user
     user: str = ""  # of commands, unless that is the runtime's own choice
+    # The rest is for a hosted sandbox.
+    owner: str = ""
+    is_ordered: bool = False  # the service may have been asked for it
+    handle: str = ""  # the service's id for it, once that is known
+    inode: int = 0  # of the folder that holds this record
+    idle_seconds: int = 0
 
 
 class Sandbox(ABC):
-    """A runtime is a subclass of this one, named in `registry`. It is made anew, from the record, in each process."""
+    """Each runtime has a subclass of this one, from `registry`. It is made anew, from the record, in each process."""
 
     enforceable: ClassVar[tuple[str, ...]] = ()  # the fields of `Limits` that it can enforce
     limits_need_trial: ClassVar[bool] = False  # whether it can depends on the machine, so `doctor` tries each
     is_alias: ClassVar[bool] = False  # it stands for other runtimes, so `doctor` tries it only if asked to
+    is_hosted: ClassVar[bool] = False  # its sandboxes are rented, and see no folder of this machine
     remedy: ClassVar[str] = "Check how this runtime is installed."  # what `doctor` advises when it does not start
     _patience = PATIENCE_SECONDS  # for an answer from inside
 
@@ -86,6 +101,10 @@ class Sandbox(ABC):
     def probe_without_starting(cls) -> str | None:
         """What `doctor` reports if it can start no sandbox on the host's base here, though others may work."""
         return None
+
+    @classmethod  # noqa: B027
+    def check(cls, spec: Spec) -> None:
+        """Refuse what can be told to be impossible without starting anything."""
 
     @classmethod
     def has_own_network(cls) -> bool:
@@ -123,6 +142,9 @@ class Sandbox(ABC):
     def as_root(self) -> Self:
         """The same sandbox, for running commands with all the rights that it has."""
         return self
+
+    def let_go(self) -> None:  # noqa: B027
+        """This process has no more use for a sandbox that runs on."""
 
     def _has_died(self) -> bool:
         """Asked often while a job runs, by runtimes whose channels do not tell."""
@@ -198,8 +220,9 @@ class Sandbox(ABC):
         killer = SandboxJob(["/bin/sh", "-c", END_JOB + "true", job.id, job.pid], "/", {}, merge=True)
         ignored = Output().add
         deadline = time.monotonic() + self._patience
+        attend = self.as_root()._attend  # noqa: SLF001 - self, or a copy of it
         with contextlib.suppress(WaypostError):
-            self.as_root()._attend(killer, b"", ignored, ignored, lambda: time.monotonic() > deadline)  # noqa: SLF001
+            attend(killer, b"", ignored, ignored, lambda: time.monotonic() > deadline)
         if killer.code != 0 and self.alive():  # as when the job has used up the pid limit: it must not run on unseen
             warn(f"A command could not be ended, so the whole sandbox {self.id} was stopped. Start a new one.")
             self._end()
@@ -230,12 +253,12 @@ class Sandbox(ABC):
         self.stop()
 
     def run(self, command: str, *, give_up: Callable[[], bool]) -> Finished:
-        """As `Runtime.run`."""
+        """As `CommandRunner.run`."""
         result = self.exec(["/bin/sh", "-c", _SHELL, command], merge=True, give_up=give_up)
         return Finished(result.code, result.stdout + result.stderr, result.left_running)
 
     def start(self, command: str, *, seconds: float) -> Finished:
-        """As `Runtime.start`."""
+        """As `CommandRunner.start`."""
         job = SandboxJob(["/bin/sh", "-c", _SHELL, command], self._record.workdir, {}, merge=True)
         output = Output()
         until = time.monotonic() + seconds

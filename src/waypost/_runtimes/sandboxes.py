@@ -16,7 +16,7 @@ from waypost._base.errors import RuntimeUnavailable, WaypostError
 from waypost._runtimes import host_base
 from waypost._runtimes.folders import once, remove
 from waypost._runtimes.registry import runtime_class
-from waypost._runtimes.sandbox import RECORD, Record, Sandbox
+from waypost._runtimes.sandbox import HOSTED_RECORD, RECORD, Record, Sandbox
 from waypost._runtimes.spec import DEFAULT_RUNTIME, Base, Limits, Mount, Spec
 from waypost._runtimes.uplink import INSTALL
 
@@ -28,13 +28,11 @@ def start(spec: Spec, *, detached: bool = False) -> Sandbox:
     """A detached sandbox runs until it is stopped. Any other also dies with this process."""
     runtime = runtime_class(spec.runtime)
     spec.check()
+    runtime.check(spec)
     if spec.network and spec.own_network and not runtime.has_own_network():
         raise RuntimeUnavailable(f"Attempts with the network could reach each other on {spec.runtime}. {INSTALL}")
-    if spec.base.kind == "host":
-        host_base.check_hidden(spec.home)
-    for path, folder in spec.persist.items():
-        if path != "/":
-            once(folder, partial(_copy_out, spec, path))
+    if not runtime.is_hosted:
+        _prepare_folders(spec)
     kept = spec.persist.get("/")
     record = Record(
         runtime=spec.runtime,
@@ -56,6 +54,14 @@ def start(spec: Spec, *, detached: bool = False) -> Sandbox:
     return sandbox
 
 
+def _prepare_folders(spec: Spec) -> None:
+    if spec.base.kind == "host":
+        host_base.check_hidden(spec.home)
+    for path, folder in spec.persist.items():
+        if path != "/":
+            once(folder, partial(_copy_out, spec, path))
+
+
 def _read(home: Path, id: str) -> Sandbox | None:
     if not _ID.fullmatch(id):
         return None
@@ -63,7 +69,7 @@ def _read(home: Path, id: str) -> Sandbox | None:
         record = json.loads((home / id / RECORD).read_bytes())
     except (FileNotFoundError, ValueError):  # only a power cut tears a record, and it ends the sandbox too
         return None
-    if record["version"] != 1:
+    if record["version"] not in (1, HOSTED_RECORD):
         raise WaypostError(f"The sandbox {id} was started by a newer waypost. Upgrade this one.")
     known = {name: record[name] for name in Record.__struct_fields__ if name in record}  # it may outlive an upgrade
     runtime = runtime_class(record["runtime"])
@@ -103,7 +109,12 @@ def _copy_out(spec: Spec, path: str, folder: Path) -> None:
 
 
 def fingerprint(base: Base, runtime: str = DEFAULT_RUNTIME) -> str:
-    """Of the host's system folders; or an image's id, for which the image is pulled if it is absent."""
+    """Of the host's system folders; or an image's id, for which the image is pulled if it is absent.
+
+    A hosted runtime has its own default image and fetches others itself, so there it is only the image's name.
+    """
+    if runtime != DEFAULT_RUNTIME and runtime_class(runtime).is_hosted:
+        return base.source
     if base.kind == "image":
         return runtime_class(runtime).engine().image_id(base.source)
     return host_base.fingerprint()

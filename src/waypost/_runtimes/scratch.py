@@ -40,6 +40,20 @@ def clear_scratch(store: Path) -> None:
                     _clear(folder)
 
 
+def in_use(store: Path) -> list[Path]:
+    """The folders of the builds and verifiers that are under way on this machine."""
+    busy = []
+    for folder in (store / "scratch").glob("waypost-*"):
+        try:
+            with locked(folder, fcntl.LOCK_NB):
+                pass
+        except BlockingIOError:
+            busy.append(folder)
+        except OSError:  # it has just been removed
+            continue
+    return busy
+
+
 def _is_scratch(folder: Path) -> bool:
     """The user may have a folder `scratch` there too. Version 0.1.0 used `mkdtemp`, whose names prove nothing."""
     if folder.is_symlink():

@@ -63,6 +63,11 @@ class Spec(Struct, frozen=True, kw_only=True):
     limits: Limits = Limits()
     user: int = 0  # the uid that commands see
     whole_image: WholeImage | None = None
+    # The rest is for a hosted runtime.
+    owner: str = ""  # stands for the store
+    episode: str = ""
+    seed: Path | None = None  # the baseline's workspace, from which `workspace` differs little
+    snapshot: str = ""  # the name under which the base, `layer` and `seed` may be saved together
 
     def binds(self) -> list[Mount]:
         """Every folder from outside, each after those that hold it."""

@@ -14,24 +14,42 @@ _FAILURES_IN_FULL = 10
 
 
 class Trial(Struct, frozen=True, kw_only=True):
-    """One kill and restart. It is `missed` if the program ended without coming to the point."""
+    """One kill and restart.
 
-    point: str  # NAME:N, the Nth time that the program reaches NAME
-    last_checkpoint: str  # before the kill, in words
+    Attributes:
+        point: `NAME:N`, the Nth time that the program reaches the fault point NAME.
+        last_checkpoint: The last one before the kill, in words.
+        outcome: `same` as the clean run, `different`, or `in_doubt`; or `missed`, if the program ended without coming
+            to the point.
+        details: The differences, or the calls in doubt.
+        reproduce: A shell command that repeats this trial.
+    """
+
+    point: str
+    last_checkpoint: str
     outcome: TrialOutcome
-    details: list[str]  # the differences, or the calls in doubt
-    reproduce: str  # a shell command that repeats this trial
+    details: list[str]
+    reproduce: str
 
 
 class CrashReport(Struct, frozen=True, kw_only=True):
-    """The trials of a sweep. As text, it is what `waypost crashtest` prints."""
+    """The trials of a sweep. As text, it is what `waypost crashtest` prints.
+
+    Attributes:
+        passed: Whether the program passed the crash test.
+        points: How many fault points the clean run passed, whether sampled or not.
+        trials: One for each point that was tried.
+        misclassed: Writes in the clean run that a tool's class rules out. Each fails the sweep.
+        unstable: What differs even between clean runs, and so was compared only in part.
+        scratch: The trials' folder, if it was kept.
+    """
 
     passed: bool
-    points: int  # how many the clean run passed, whether sampled or not
+    points: int
     trials: list[Trial]
-    misclassed: list[str]  # writes in the clean run that a tool's class rules out; each fails the sweep
-    unstable: list[str]  # what differs even between clean runs, and so was compared only in part
-    scratch: str | None  # the trials' folder, if it was kept
+    misclassed: list[str]
+    unstable: list[str]
+    scratch: str | None
 
     @property
     def failures(self) -> list[Trial]:

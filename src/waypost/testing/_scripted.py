@@ -14,14 +14,24 @@ from waypost._dialects import is_from_model, results_in, text_of
 
 
 class Reply(Struct, frozen=True):
-    """What the model says, and the tools that it calls: each a name and its arguments."""
+    """What a scripted model sends back.
+
+    Attributes:
+        text: What it says.
+        calls: The tools that it calls: each a name and its arguments.
+    """
 
     text: str = ""
     calls: Sequence[tuple[str, dict[str, Any]]] = ()
 
 
 class Prompt(Struct, frozen=True):
-    """What the model was sent, less waypost's default system prompt."""
+    """What the model was sent, less waypost's default system prompt.
+
+    Attributes:
+        messages: The context, in the model's dialect.
+        tools: The names of the tools on offer.
+    """
 
     messages: list[Any]
     tools: list[str]
@@ -73,7 +83,7 @@ class ScriptedModel:
             return self._script[prompt.turn]
         return "Done."
 
-    def reply(self, request: dict[str, Any], on_text: Callable[[str], None]) -> dict[str, Any]:
+    def reply(self, request: dict[str, Any], on_text: Callable[[str], None] = lambda text: None) -> dict[str, Any]:
         """Answer a Chat Completions `request` with a response in that form. `on_text` gets the reply's words."""
         tools = [tool["function"]["name"] for tool in request.get("tools", [])]
         prompt = Prompt(_without_default_prompt(request["messages"]), tools)

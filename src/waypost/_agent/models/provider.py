@@ -35,7 +35,10 @@ class Provider:
     def __init__(self, name: str, client: Any = None, *, silence_seconds: float | None = None) -> None:
         self.dialect, _, self.model = name.partition(":")
         if self.dialect not in _CLIENTS or not self.model.strip():
-            raise UsageError(f"{name!r:.80} is not a model. Write PROVIDER:NAME, with one of {', '.join(_CLIENTS)}.")
+            raise UsageError(
+                f"{name!r:.80} is not a model. Write PROVIDER:NAME, with one of {', '.join(_CLIENTS)}, "
+                "as in anthropic:claude-sonnet-5-5."
+            )
         if type(client).__name__.startswith("Async"):
             raise UsageError("Give the SDK's sync client: an Agent calls it from a thread, also under arun().")
         self.name = name
