@@ -1,16 +1,14 @@
 """`waypost demo`: from the checkout, and from both kinds of install."""
 
 import json
-import os
-import shutil
 import subprocess
 import sys
 
 import pytest
 
 import waypost
-from support.core import PROJECT, assert_one_line, kinds
-from support.tools import missing
+from support.core import assert_one_line, kinds
+from support.installs import OWN_ENVIRONMENT, make_repository
 from waypost._cli import demo
 
 
@@ -28,20 +26,7 @@ def test_the_demo_is_really_killed_and_its_checks_can_fail(cli, tmp_path):
 
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
-    """A repository of the checkout as it is now, with what is not yet committed."""
-    if not (shutil.which("uv") and shutil.which("git")):
-        missing("uv and git are needed")
-    folder = tmp_path_factory.mktemp("repository")
-    shutil.copytree(PROJECT / "src", folder / "src")
-    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
-        shutil.copy(PROJECT / name, folder)
-    git = ["git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=0"]
-    for words in (["init"], ["add", "."], ["commit", "-m", "The checkout"]):
-        subprocess.run([*git, *words], check=True, capture_output=True)
-    return folder
-
-
-OWN_ENVIRONMENT = dict(os.environ)  # before the tests' isolation takes away a proxy that uv may need
+    return make_repository(tmp_path_factory.mktemp("repository"))
 
 
 def uv(*words, cwd):

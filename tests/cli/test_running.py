@@ -139,7 +139,7 @@ NEW = ("run", "Go.", "--model", "openai:m", "--workspace", "workspace")
         ((*NEW, "--store", "empty.py"), 1, "Cannot write to the store"),
         (("resume", "absent"), 2, "no run absent"),
         (("show", "old@9"), 2, "no checkpoint"),
-        (("resolve", "old", "x"), 2, "exactly one verdict"),
+        (("resolve", "old", "x"), 2, "exactly one decision"),
         (("approve", "old", "x"), 2, "no open call"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -288,7 +288,7 @@ def test_a_store_is_copied_beside_other_runs(store, cli, workspace, tmp_path):
             run.checkpoint("start")
             run.append(reply(("pay", {})))
             run.advance([pay])
-            assert "at work" in cli("copy", tmp_path / "old", code=4).stderr
+            assert "are running" in cli("copy", tmp_path / "old", code=4).stderr
         old.fork("a", "start", new_id="b")
         logs = {id: old.log(id) for id in "ab"}
     cli("copy", tmp_path / "old", env={"WAYPOST_FAULT": "copy.before:1"}, code=-signal.SIGKILL)
@@ -312,7 +312,7 @@ def test_retention_and_gc_free_what_nothing_needs(store, workspace, tmp_path):
     assert store.prune("r", keep_last=1, keep_labelled=True) == {"r": [1, 3, 4]}
     store.gc()
     assert 300_000 < sum(store._storage.blobs.packs.sizes().values()) < 310_000
-    with pytest.raises(waypost.RunNotFound, match="retention"):
+    with pytest.raises(waypost.RunNotFound, match="pruned"):
         store.read("r", 4).files()
     store.export("r", tmp_path / "r.waypost")
     store.delete("r")

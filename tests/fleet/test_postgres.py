@@ -8,16 +8,19 @@ import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlsplit
 
 import psycopg
 import pytest
 
 import waypost
 from support.history import call, mailer, noise, save
+from support.pasting import offered, paste
 from support.tools import folder_content, reply, wait_until
 from waypost._base.errors import LeaseLost
 from waypost._effects.invoke import on_thread
 from waypost._storage.blobs import Batch
+from waypost._storage.existing import store_exists
 from waypost._storage.shared import schema
 from waypost._storage.shared.cache import PackCache
 
@@ -526,3 +529,17 @@ main()
     assert "Drained" in cli.python(program, "worker", "--until-idle").stderr
     assert "postgresql://" in cli.python(program, "worker", "--temporal", "127.0.0.1:1", code=2).stderr
     assert "waypost[postgres,temporal]" in cli.python(program, "servers", "data", code=2).stderr
+
+
+def test_a_printed_command_names_the_store_without_its_password(postgres, cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("WAYPOST_STORE", str(tmp_path / "unused"))
+    shell = {"_WAYPOST_COMPLETE": "complete_bash", "COMP_WORDS": f"waypost show --store {postgres} ", "COMP_CWORD": "4"}
+    assert cli(env=shell, code=None).stdout == "" and not store_exists(postgres)
+    with waypost.Store(postgres) as store, pytest.raises(waypost.RunWaiting) as raised, store.run("r") as run:
+        run.wait_for("paid")
+    assert cli(env=shell).stdout == "r\n"
+    password = urlsplit(postgres).password
+    assert password not in str(raised.value)
+    assert "in the inbox" in paste(
+        offered(str(raised.value))["To send the signal"], tmp_path, env={"PGPASSWORD": password}
+    )

@@ -176,6 +176,25 @@ def test_an_approval_just_before_the_run_sleeps_is_not_lost(store, fleet, monkey
         assert fleet.wait("r", timeout=60).answer == "Paid."
 
 
+def test_a_call_in_doubt_is_left_alone_until_a_fork_has_settled_it(store, fleet, monkeypatch):
+    @waypost.tool
+    def mail() -> str:
+        """Send a letter."""
+        raise OSError("the line dropped")
+
+    looks = []
+    sleep = RunDriver._sleep_until_next_look
+    monkeypatch.setattr(RunDriver, "_sleep_until_next_look", lambda *given: looks.append(1) or sleep(*given))
+    with working(store, [Reply(calls=[("mail", {})]), "Sent."], [mail]):
+        fleet.submit("r", goal="Write.")
+        held = fleet.wait("r", timeout=60)
+        wait_until(lambda: len(looks) > 1, "a look at the run")
+        assert store.read("r").seq == held.seq
+        store.fork("r", new_id="f")
+        store.resolve("f", held.open_calls[0].id, done="sent")
+        wait_until(lambda: store.read("r").answer == "Sent.", "the run to wake")
+
+
 def test_the_viewer_shows_a_waiting_run_and_wakes_it(store, fleet, servers, cli):
     viewer = cli.start("ui")
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import json
 import os
 import re
 import select
@@ -14,25 +15,28 @@ import time
 from pathlib import Path
 
 from support.agent_model import AgentModel, Raw, Say
+from support.named_blocks import files
 from support.tools import missing
 from waypost._gateway import RELAY
 
 KEY = "placeholder-provider-key-0123456789"
 TASK = "Do the steps."
 PORT = 47000
-PI_PROFILE = Path(__file__).parents[2] / "examples/profiles/pi.toml"
 OWN_NETWORK = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 COMMANDS = {
     "claude": ["--", "claude", "--allowedTools=Bash", "-p", TASK],
     "codex": ["--", "codex", "-m", "gpt-4o", "exec", "--skip-git-repo-check", "--yolo", TASK],
-    "pi": ["--profile", PI_PROFILE, "--", "pi", "--model", "anthropic/claude-haiku-4-5", "-p", TASK],
+    "pi": ["--profile", "../pi.toml", "--", "pi", "--model", "anthropic/claude-haiku-4-5", "-p", TASK],
 }
 
 
 def shell(asked, command):
     """A call of whichever shell tool the agent offers."""
+    arguments = {"cmd": command, "login": False, "yield_time_ms": 30_000}
     if "exec_command" in asked.tools:
-        return "exec_command", {"cmd": command, "login": False, "yield_time_ms": 30_000}
+        return "exec_command", arguments
+    if "exec" in asked.tools:  # Codex has its newer models write JavaScript
+        return "exec", f"text((await tools.exec_command({json.dumps(arguments)})).output)"
     return next(name for name in asked.tools if name in ("Bash", "bash", "sh")), {"command": command}
 
 
@@ -82,6 +86,7 @@ class Lab:
         (self.home / ".codex/config.toml").write_text(
             "check_for_update_on_startup = false\n[analytics]\nenabled = false\n[features]\nplugins = false\n"
         )
+        (folder / "pi.toml").write_text(files("wrap")["pi.toml"])
         self.model = AgentModel(script, socket=folder / "model")
         self.children = []
         self.env = {
@@ -111,16 +116,16 @@ class Lab:
     def notes(self, folder=None):
         return "".join(((folder or self.workspace) / "notes.txt").read_text().split())
 
-    def start(self, *words, **options):
+    def start(self, *words, program=(sys.executable, "-m", "waypost"), **options):
         relay = [sys.executable, "-I", "-S", RELAY, self.folder / "model", PORT]
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        command = map(str, [*OWN_NETWORK, *relay, sys.executable, "-m", "waypost", *words])
+        command = map(str, [*OWN_NETWORK, *relay, *program, *words])
         child = subprocess.Popen(list(command), cwd=self.workspace, env=self.env, text=True, **streams | options)
         self.children.append(child)
         return child
 
-    def __call__(self, *words, code=0):
-        child = self.start(*words)
+    def __call__(self, *words, code=0, **options):
+        child = self.start(*words, **options)
         done = subprocess.CompletedProcess(child.args, None, *child.communicate(timeout=240))
         assert child.returncode == code and "Traceback (most recent" not in done.stderr, done.stdout + done.stderr
         return done

@@ -21,11 +21,11 @@ import zstandard
 
 import waypost
 from support.agent_model import AgentModel, Raw, Say
+from support.replies import DIALECTS
 from waypost._gateway import RELAY, Gateway, Recorder, forwarding, upstreams_in
 from waypost._runs.access import session_of
 
 KEY = "placeholder-key-0123456789abcdef"
-DIALECTS = ["anthropic", "openai", "openai-responses"]
 PATHS = {"anthropic": "/v1/messages", "openai": "/chat/completions", "openai-responses": "/responses"}
 TOOLS = [{"type": "function", "name": "sh", "input_schema": {"type": "object"}}]
 

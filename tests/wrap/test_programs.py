@@ -1,12 +1,14 @@
 """`waypost wrap` on programs that have no profile, or one of the user's own: signals, limits, replays, the sandbox."""
 
 import os
+import shlex
 import signal
 import termios
 import time
 
 import pytest
 
+from support.pasting import offered
 from support.wrapped import KEY, PORT, TASK, Terminal, is_running, steps_done, wait_for
 
 # With a file's name, it keeps its session there.
@@ -69,6 +71,7 @@ def test_outside_a_sandbox_a_replay_must_be_allowed_and_then_pays_for_nothing_tw
     stop_in_step(lab, 2, ["wrap", "--id", "r", *PLAIN])
     assert "Pass --replay" in lab("resume", "r", code=2).stderr
     assert (lab.model.asked, lab.notes()) == ([], "12")
+    assert offered(lab("show", "r").stdout) == {"Next": "waypost resume r --replay"}
     lab("resume", "r", "--replay")
     assert (list(map(steps_done, lab.turns)), lab.notes()) == ([2, 3], "123")
     view = store.read("r")
@@ -76,6 +79,17 @@ def test_outside_a_sandbox_a_replay_must_be_allowed_and_then_pays_for_nothing_tw
     assert store.read("r", "turn:2").read_file("notes.txt") == b"1\n2\n"
     assert lab("wrap", "--id", "r", *PLAIN).stdout == "Done.\n"
     assert (len(lab.turns), lab.notes()) == (2, "123")
+
+
+def test_an_id_from_another_project_is_refused(lab, store):
+    lab("wrap", "--id", "r", *PLAIN)
+    seq = store.read("r").seq
+    first = lab.workspace
+    lab.workspace = lab.folder / "another project"
+    lab.workspace.mkdir()
+    assert f"works in {first}. To work here, choose another --id" in lab("wrap", "--id", "r", *PLAIN, code=2).stderr
+    assert store.read("r").seq == seq
+    assert lab("wrap", "--id", "r", "--workspace", first, *PLAIN).stdout == "Done.\n"
 
 
 def test_a_replay_names_the_results_that_differ_and_goes_live_where_it_parts(lab, store):
@@ -130,7 +144,7 @@ def test_a_budget_pauses_between_steps_and_a_larger_one_carries_on(limit, lab, s
     said = lab("wrap", "--id", "r", *limit, *WITH_PROFILE, code=5).stderr
     assert limit[0] in said
     assert (len(lab.turns), lab.notes(), store.read("r").status, store.read("r").open_calls) == (2, "12", "paused", [])
-    lab("resume", "r", limit[0], 0)
+    lab(*shlex.split(offered(said)["Next"])[1:])
     assert (list(map(steps_done, lab.turns)), lab.notes()) == ([0, 1, 2, 3], "123")
 
 
@@ -163,9 +177,11 @@ def test_what_is_not_being_saved_is_said(lab, store):
 
 ON_A_TERMINAL = """
 import os, signal, sys, time, tty
-signal.signal(signal.SIGWINCH, lambda *_: print("size", *os.get_terminal_size(), flush=True))
-signal.signal(signal.SIGINT, lambda *_: print("interrupted", flush=True))
-print("size", *os.get_terminal_size(), flush=True)
+def say(*words):  # one handler may interrupt another, which `print` does not allow
+    os.write(1, (" ".join(map(str, words)) + "\\n").encode())
+signal.signal(signal.SIGWINCH, lambda *_: say("size", *os.get_terminal_size()))
+signal.signal(signal.SIGINT, lambda *_: say("interrupted"))
+say("size", *os.get_terminal_size())
 print("read", input().upper(), flush=True)
 tty.setraw(0)
 os.kill(os.getpid(), signal.SIGKILL)

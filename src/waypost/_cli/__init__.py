@@ -8,11 +8,12 @@ import re
 import sys
 
 from waypost._base.errors import RunBusy, RunPaused, RunWaiting, UsageError, WaypostError, describe
+from waypost._cli import completion
 from waypost._cli.app import app, complain, report_warnings
 
 _EXIT_CODES = {UsageError: 2, RunWaiting: 3, RunBusy: 4, RunPaused: 5, WaypostError: 1}
 
-# In the order of `--help`. Only the module of the command that is asked for is loaded.
+# Only the module of the command that is asked for is loaded.
 _COMMANDS = {
     "running": "run resume",
     "wrap": "wrap",
@@ -54,16 +55,29 @@ def _mask_typed_passwords() -> None:
     sys.stderr.write = write_masked  # type: ignore[method-assign]
 
 
-def main() -> None:
-    asked = [module for module, commands in _COMMANDS.items() if set(sys.argv[1:2]) & set(commands.split())]
+def _spell(error: WaypostError) -> str:
+    """`describe` would fold the spaces in a quoted path, and so spoil the command to type next."""
+    text = str(error) if isinstance(error, RunWaiting | RunPaused) else describe(error)
+    return " ".join([text, *getattr(error, "__notes__", [])])
+
+
+def _load_commands(words: list[str]) -> None:
+    asked = [module for module, commands in _COMMANDS.items() if set(words[1:2]) & set(commands.split())]
     for name in asked or _COMMANDS:
         importlib.import_module(f"{__name__}.{name}")
+
+
+def main() -> None:
+    if os.environ.get(completion.REQUEST, "").startswith("complete_"):
+        _load_commands(completion.typed_words())
+        sys.exit(completion.answer(lambda: app(prog_name="waypost")))
+    _load_commands(sys.argv)
     report_warnings()
     _mask_typed_passwords()
     try:
         app(prog_name="waypost")
     except WaypostError as error:
-        complain(describe(error))
+        complain(_spell(error))
         sys.exit(next(code for kind, code in _EXIT_CODES.items() if isinstance(error, kind)))
     except OSError as error:
         if os.environ.get("WAYPOST_DEBUG"):

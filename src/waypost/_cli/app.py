@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import logging
 import math
-import shlex
 import sys
 from datetime import datetime
 from pathlib import Path
@@ -18,11 +16,15 @@ import typer
 from waypost._base.errors import UsageError, WaypostError, describe
 from waypost._base.secrets import Secrets
 from waypost._base.text import printable
+from waypost._cli import completion
+from waypost._cli.help import Commands, Root
 from waypost._runs.access import storage_of
 from waypost._runs.api.store import Store
 from waypost._runs.lifecycle import borrowed
 
-app = typer.Typer(
+app = Commands(
+    cls=Root,
+    epilog="Exit codes: 0 done, 1 failed, 2 bad usage, 3 waiting, 4 another process owns the run, 5 paused.",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -30,25 +32,32 @@ app = typer.Typer(
 )
 
 
-def _run_ids(context: typer.Context, incomplete: str) -> list[str]:
-    """For the shell, which must never be given an error. An id that needs quoting is not offered."""
-    with contextlib.suppress(WaypostError), Store(context.params.get("store")) as store:
-        return [run.id for run in store.runs() if run.id.startswith(incomplete) and shlex.quote(run.id) == run.id]
-    return []
-
-
-RunId = Annotated[str, typer.Argument(metavar="ID", help="The run.", autocompletion=_run_ids)]
+RunId = Annotated[
+    str, typer.Argument(metavar="ID", autocompletion=completion.runs, help="The run's id, as `waypost ls` lists it.")
+]
 Reference = Annotated[
     str,
     typer.Argument(
-        metavar="ID[@SEQ]", help="A run, or a checkpoint: ID@SEQ, ID@LABEL, ID@turn:N.", autocompletion=_run_ids
+        metavar="ID[@SEQ]",
+        autocompletion=completion.checkpoints,
+        help="A run as it is now, or one of its checkpoints: ID@SEQ, ID@LABEL or ID@turn:N.",
     ),
 ]
 StoreOption = Annotated[
-    str | None, typer.Option("--store", metavar="LOCATION", help="Default: $WAYPOST_STORE, else your data folder.")
+    str | None,
+    typer.Option(
+        "--store",
+        metavar="LOCATION",
+        help="The store: a folder or a postgresql:// URL. Default: $WAYPOST_STORE, else your data folder.",
+    ),
 ]
-SeenOption = Annotated[int | None, typer.Option(metavar="SEQ", help="Refuse if the run has gone past this checkpoint.")]
-JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+SeenOption = Annotated[
+    int | None,
+    typer.Option(
+        metavar="SEQ", help="Refuse if the run has gone past this checkpoint, the last one that you looked at."
+    ),
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 YesOption = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 
 
@@ -64,10 +73,10 @@ def _print_version(wanted: bool) -> None:
 def _about(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
-    """Durable runs for AI agents.
+    """Durable runs for AI agents: a killed run carries on, with its files.
 
-    Exit codes: 0 done, 1 failed, 2 usage, 3 waiting for a person, 4 another process owns the run,
-    5 paused by a signal, deadline or budget.
+    New here? Try `waypost demo`, which needs no key. Then `waypost wrap --help` shows how to use the coding agent
+    that you already have. Every command's --help has examples.
     """
 
 

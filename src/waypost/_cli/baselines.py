@@ -11,6 +11,7 @@ import msgspec
 import typer
 
 from waypost._base.errors import WaypostError
+from waypost._cli import completion
 from waypost._cli.app import (
     JsonOption,
     StoreOption,
@@ -25,15 +26,31 @@ from waypost._cli.app import (
     say_json,
     say_table,
 )
+from waypost._cli.help import Commands, Group
 
 if TYPE_CHECKING:
     from waypost._episodes.baseline import Baseline
     from waypost._episodes.collections import Baselines
 
-baseline_app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Build and check immutable environments.")
+_ABOUT = """Build and check baselines, which episodes start from.
+
+A baseline is a starting point for sandboxes that is built once and never changes: programs, files and services.
+
+Examples:
+    waypost baseline build baseline.toml
+    waypost baseline list
+"""
+baseline_app = Commands(cls=Group, no_args_is_help=True, rich_markup_mode=None, help=_ABOUT)
 app.add_typer(baseline_app, name="baseline")
 
-Name = Annotated[str, typer.Argument(metavar="NAME[@DIGEST]", help="Without a digest, that name's latest build.")]
+Name = Annotated[
+    str,
+    typer.Argument(
+        metavar="NAME[@DIGEST]",
+        help="The baseline. Without a digest, it is that name's latest build.",
+        autocompletion=completion.baselines,
+    ),
+]
 
 
 @contextlib.contextmanager
@@ -60,9 +77,17 @@ def say_fields(fields: dict[str, Any], as_json: bool) -> None:
 
 @baseline_app.command()
 def build(
-    file: Annotated[str, typer.Argument(metavar="FILE.toml")], store: StoreOption = None, json: JsonOption = False
+    file: Annotated[str, typer.Argument(metavar="FILE.toml", help="The file that describes the baseline.")],
+    store: StoreOption = None,
+    json: JsonOption = False,
 ) -> None:
-    """Run a baseline's set-up once, store the result, and print its NAME@DIGEST."""
+    """Build a baseline, and print its NAME@DIGEST.
+
+    It runs the file's set-up once, and stores the result. Earlier builds stay.
+
+    Examples:
+        waypost baseline build baseline.toml
+    """
     decode = codecs.getincrementaldecoder("utf-8")("replace").decode
     with _baselines(store) as baselines:
         built = baselines.build(file, on_output=lambda data: say(decode(data), error=True, end=""))
@@ -75,7 +100,11 @@ def build(
 @baseline_app.command("ls", hidden=True)
 @baseline_app.command("list")
 def list_baselines(store: StoreOption = None, json: JsonOption = False) -> None:
-    """List the builds, the latest first."""
+    """List the baselines, the latest build first.
+
+    Examples:
+        waypost baseline list
+    """
     with _baselines(store) as baselines:
         found = baselines.list()
     if json:
@@ -95,14 +124,26 @@ def _row(baseline: Baseline) -> list[str]:
 
 @baseline_app.command("inspect")
 def inspect_baseline(name: Name, store: StoreOption = None, json: JsonOption = False) -> None:
-    """Show a baseline's settings, and whether the host has drifted under it."""
+    """Show a baseline's settings.
+
+    It also says whether the host's system folders have changed since the build.
+
+    Examples:
+        waypost baseline inspect demo
+    """
     with _baselines(store) as baselines:
         say_fields(_about(baselines.get(name)), json)
 
 
 @baseline_app.command("delete")
 def delete_baseline(name: Name, yes: YesOption = False, store: StoreOption = None) -> None:
-    """Delete one build, or every build of a name. `waypost gc` then frees the space."""
+    """Delete one build, or every build of a name.
+
+    This is refused while an episode uses the build. `waypost gc` then frees the space.
+
+    Examples:
+        waypost baseline delete demo --yes
+    """
     with _baselines(store) as baselines:
         found = baselines.get(name)
         confirm(f"Delete {found if '@' in name else f'every build of {name}'}?", yes)
@@ -112,7 +153,13 @@ def delete_baseline(name: Name, yes: YesOption = False, store: StoreOption = Non
 
 @baseline_app.command()
 def check(name: Name, store: StoreOption = None, json: JsonOption = False) -> None:
-    """Test resume, reset and deletion on throw-away episodes, and name any residue."""
+    """Check that a baseline's episodes leave nothing behind.
+
+    It tests resume, reset and deletion on throw-away episodes, and names whatever is left.
+
+    Examples:
+        waypost baseline check demo
+    """
     with _baselines(store) as baselines:
         baseline = baselines.get(name)
         findings = baselines.check(baseline)

@@ -9,9 +9,11 @@ import typer
 
 from waypost._base.errors import UsageError, WaypostError
 from waypost._base.text import name_some
+from waypost._cli import completion
 from waypost._cli.app import JsonOption, Reference, SeenOption, StoreOption, app, open_store, say, say_json, split
 from waypost._cli.approving import ask_yes, has_terminal
 from waypost._cli.diff_text import as_text, diff_lines
+from waypost._cli.next_step import command_in
 from waypost._cli.paging import show
 from waypost._cli.settings import recorded_secrets
 from waypost._cli.tools_file import load_tools
@@ -26,22 +28,46 @@ if TYPE_CHECKING:
 
 @app.command()
 def rewind(
-    reference: Annotated[str, typer.Argument(metavar="ID@SEQ", help="Or ID@LABEL, or ID@turn:N.")],
-    force: Annotated[bool, typer.Option("--force", help="First checkpoint the changes that none holds.")] = False,
-    only: Annotated[Literal["files", "conversation"] | None, typer.Option(help="Leave the other as it is.")] = None,
+    reference: Annotated[
+        str,
+        typer.Argument(
+            metavar="ID@SEQ",
+            help="The checkpoint to go back to: ID@SEQ, ID@LABEL or ID@turn:N.",
+            autocompletion=completion.checkpoints,
+        ),
+    ],
+    force: Annotated[
+        bool,
+        typer.Option("--force", help="If the workspace has changes that no checkpoint holds, save them and go on."),
+    ] = False,
+    only: Annotated[
+        Literal["files", "conversation"] | None, typer.Option(help="Rewind only the files, or only the conversation.")
+    ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what would change, and change nothing.")] = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Take back other people's work without asking.")] = False,
     undo: Annotated[
-        bool, typer.Option("--undo", help="First take outside effects back, by their tools' undo.")
+        bool, typer.Option("--undo", help="First take back the outside effects whose tools have an undo.")
     ] = False,
     tools: Annotated[
-        list[str] | None, typer.Option(metavar="FILE.py", help="For --undo. Default: those that the run was given.")
+        list[str] | None,
+        typer.Option(
+            metavar="FILE.py", help="With --undo: the file of those tools. Default: the files that the run was given."
+        ),
     ] = None,
     seen: SeenOption = None,
     store: StoreOption = None,
     json: JsonOption = False,
 ) -> None:
-    """Take a run's conversation, state and files back to a checkpoint. Outside effects stay, but for --undo."""
+    """Take a run's conversation and files back to a checkpoint.
+
+    Its state goes back too. Outside effects, such as a payment, stay unless you give --undo. The later checkpoints are
+    kept, so a rewind can be taken back.
+
+    Examples:
+        waypost rewind fix@turn:2 --dry-run
+        waypost rewind fix@turn:2
+        waypost rewind fix@turn:1 --only conversation
+    """
     from waypost._runs.branches.rewind import rewind_run
 
     id, to = split(reference)
@@ -64,6 +90,7 @@ def rewind(
             if force or not preview.unsaved:
                 _ask_about_others(preview)
         record, seq, others, undone = rewind_run(opened, id, to, force=force, only=only, seen=seen, undo=undoing)
+        back = command_in(opened, "rewind", f"{id}@{record.seq - 1}")
     assert record.progress
     if json:
         say_json(
@@ -73,7 +100,7 @@ def rewind(
     else:
         for effect in undone:
             say(f"Undone: {effect['tool']} {as_text(effect['args'], 200)}")
-        say(f"Rewound {id} {record.reason}. To undo: waypost rewind {id}@{record.seq - 1}")
+        say(f"Rewound {id} {record.reason}. To undo: {back}")
         if undone:
             say("That would bring back its checkpoints, and not those effects.")
 
@@ -121,18 +148,31 @@ def _say_preview(preview: RewindPreview, undoing: list[AnyTool], *, refused: boo
 @app.command()
 def fork(
     reference: Reference,
-    id: Annotated[str | None, typer.Option("--id", metavar="NEW", help="Default: the run's, with a suffix.")] = None,
-    workspace: Annotated[
-        str | None, typer.Option(metavar="DIR", help="A new or empty folder. With --count, the forks' go under it.")
+    id: Annotated[
+        str | None, typer.Option("--id", metavar="NEW", help="The fork's id. Default: the run's, with a suffix.")
     ] = None,
-    count: Annotated[int | None, typer.Option(min=1, metavar="N", help="Make NEW-1 to NEW-N.")] = None,
+    workspace: Annotated[
+        str | None,
+        typer.Option(
+            metavar="DIR", help="A new or empty folder for the fork's files. With --count, each fork gets one under it."
+        ),
+    ] = None,
+    count: Annotated[int | None, typer.Option(min=1, metavar="N", help="Make N forks, named NEW-1 to NEW-N.")] = None,
     allow_repeats: Annotated[
         bool, typer.Option("--allow-repeats", help="Do not hold calls that repeat another branch's outside effects.")
     ] = False,
     store: StoreOption = None,
     json: JsonOption = False,
 ) -> None:
-    """Start new runs from a checkpoint, and print their ids."""
+    """Start new runs from a checkpoint, and print their ids.
+
+    A fork has the conversation, state and files of that checkpoint, in a workspace of its own. The first run stays as
+    it is.
+
+    Examples:
+        waypost fork fix@turn:2 --id other --workspace ../other
+        waypost fork fix@turn:1 --id try --count 3
+    """
     source, at = split(reference)
     holds = False if allow_repeats else None
     with open_store(store) as opened:

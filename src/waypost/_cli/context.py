@@ -13,7 +13,14 @@ from waypost._runs.access import setup_of
 
 @app.command()
 def state(reference: Reference, store: StoreOption = None, json: JsonOption = False) -> None:
-    """Print STATE.md as of a checkpoint. No model is called."""
+    """Print a run's working state, as STATE.md.
+
+    The working state is the goal, the rules, what is done and what comes next. No model is called.
+
+    Examples:
+        waypost state fix
+        waypost state fix@turn:2
+    """
     with open_store(store) as opened:
         view = opened.read(*split(reference))
         if json:
@@ -25,15 +32,27 @@ def state(reference: Reference, store: StoreOption = None, json: JsonOption = Fa
 @app.command()
 def recall(
     reference: Reference,
-    query: Annotated[str, typer.Argument(help="Plain text, or '#N' for that message in full.")] = "",
+    query: Annotated[
+        str, typer.Argument(metavar="[QUERY]", help="The words to look for, or '#N' for message N in full.")
+    ] = "",
     kind: Annotated[
-        str | None, typer.Option(help="Only user, model, result, effect, decision, milestone or file.")
+        str | None,
+        typer.Option(
+            metavar="KIND", help="Only hits of this kind: user, model, result, effect, decision, milestone or file."
+        ),
     ] = None,
-    limit: Annotated[int, typer.Option(min=1, metavar="N", help="How many hits.")] = 5,
+    limit: Annotated[int, typer.Option(min=1, metavar="N", help="Show at most N hits.")] = 5,
     store: StoreOption = None,
     json: JsonOption = False,
 ) -> None:
-    """Search a run's whole history, archived contexts too."""
+    """Search one run's whole history.
+
+    This includes the contexts that handovers have archived. `waypost search` looks in every run.
+
+    Examples:
+        waypost recall fix "parser.py"
+        waypost recall fix --kind user
+    """
     with open_store(store) as opened:
         hits = opened.read(*split(reference)).recall(query, kind=kind, limit=limit)
     if json:
@@ -47,11 +66,19 @@ def recall(
 @app.command()
 def handover(
     id: RunId,
-    archive: Annotated[str | None, typer.Option(metavar="DIR", help="Write STATE.md and the old context here.")] = None,
+    archive: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Write STATE.md and the old context to this folder.")
+    ] = None,
     store: StoreOption = None,
     json: JsonOption = False,
 ) -> None:
-    """Archive a run's context and start a fresh one. A live run does so at its next turn."""
+    """Archive a run's context, and start a fresh one.
+
+    The new context starts from the run's working state. A running run hands over at its next turn.
+
+    Examples:
+        waypost handover fix
+    """
     with open_store(store) as opened:
         seq = opened.handover(id, archive=archive or (COMMAND.of(setup_of(opened.read(id))) or {}).get("archive"))
         done = seq is not None and opened.read(id, seq).checkpoint.kind == "handover"

@@ -15,35 +15,60 @@ from waypost._cli.app import JsonOption, YesOption, app, confirm, say, say_resul
 def crashtest(
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="Any program that uses waypost.")],
     setup: Annotated[
-        str | None, typer.Option(metavar="COMMAND", help="Resets your test doubles before each trial.")
+        str | None, typer.Option(metavar="COMMAND", help="Run this before each trial, to reset your test doubles.")
     ] = None,
     check: Annotated[
-        str | None, typer.Option(metavar="COMMAND", help="Must exit and print as it does after the clean run.")
+        str | None,
+        typer.Option(
+            metavar="COMMAND", help="Run this after each trial. It must exit and print as it does after the clean run."
+        ),
     ] = None,
     ignore: Annotated[
-        list[str] | None, typer.Option(metavar="PATTERN", help="Files or other items that may differ.")
+        list[str] | None,
+        typer.Option(metavar="PATTERN", help="Let the files or other items that match differ. May be repeated."),
     ] = None,
-    at: Annotated[list[str] | None, typer.Option(metavar="NAME:N", help="Try only this point.")] = None,
-    sample: Annotated[int | None, typer.Option(min=1, metavar="N", help="Try only N of the points.")] = None,
-    seed: Annotated[int, typer.Option(metavar="N", help="Chooses the sample.")] = 0,
+    at: Annotated[
+        list[str] | None, typer.Option(metavar="NAME:N", help="Try only this fault point. May be repeated.")
+    ] = None,
+    sample: Annotated[int | None, typer.Option(min=1, metavar="N", help="Try only N of the fault points.")] = None,
+    seed: Annotated[int, typer.Option(metavar="N", help="The seed that chooses the sample.")] = 0,
     jobs: Annotated[
         int | None,
-        typer.Option("--jobs", "-j", min=1, metavar="N", help="Default: one a core; 1 with --setup or --check."),
+        typer.Option(
+            "--jobs",
+            "-j",
+            min=1,
+            metavar="N",
+            help="Trials at once. Default: one a core, or 1 with --setup or --check.",
+        ),
     ] = None,
     timeout: Annotated[
-        float | None, typer.Option(metavar="SECONDS", help="For one start. Default: 10 clean runs, at least 60.")
+        float | None,
+        typer.Option(
+            metavar="SECONDS", help="The time limit for one start. Default: ten times the clean run, and at least 60."
+        ),
     ] = None,
-    folder: Annotated[str | None, typer.Option(metavar="DIR", help="Copy this folder, not the current one.")] = None,
+    folder: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Give each trial a copy of this folder. Default: the current one.")
+    ] = None,
     replies: Annotated[
-        str | None, typer.Option(metavar="DIR", help="Keep the model's replies here, and replay those it has.")
+        str | None,
+        typer.Option(metavar="DIR", help="Keep the model's replies in this folder, and replay those that it has."),
     ] = None,
     keep: Annotated[bool, typer.Option("--keep", help="Keep the scratch folders.")] = False,
     yes: YesOption = False,
     json: JsonOption = False,
 ) -> None:
-    """Kill a program at each fault point, restart it, and compare with a clean run. Exit code 1: a difference.
+    """Check that your program survives a kill at any point.
+
+    It runs the program once undisturbed: the clean run. Then each trial kills it at one fault point, starts it again,
+    and compares the result with the clean run. The exit code is 1 if any differs.
 
     Each trial has a scratch store and a copy of this folder, but the program's tools really run, many times.
+
+    Examples:
+        waypost crashtest -- python agent.py
+        waypost crashtest --sample 20 --yes -- python agent.py
     """
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from waypost._base.directions import command_line
 from waypost._base.errors import UsageError, WaypostError
 from waypost._cli.app import JsonOption, app, say, say_json
 from waypost._cli.progress import Progress
@@ -31,11 +32,20 @@ _READY = "ready to be killed\n"
 @app.command()
 def demo(
     folder: Annotated[
-        str | None, typer.Option(metavar="DIR", help="Work in this new or empty folder, and keep it.")
+        str | None,
+        typer.Option(metavar="DIR", help="Work in this new or empty folder, and keep it. Default: a temporary one."),
     ] = None,
     json: JsonOption = False,
 ) -> None:
-    """Watch a 40-turn run be killed and carry on. Needs no key and no network."""
+    """Watch a run be killed and carry on, with no key.
+
+    A scripted agent refunds orders for 40 turns. It is killed in the middle of a payment and started again, and the
+    result is checked. It uses no network.
+
+    Examples:
+        waypost demo
+        waypost demo --folder demo
+    """
     import tempfile
 
     def tell(text: str) -> None:
@@ -62,7 +72,7 @@ def demo(
     if not all(checks.values()):
         raise WaypostError("The demo's result is wrong, which is a bug. Run it with --folder DIR and report it.")
     if folder:
-        tell(f"\nIts turns: waypost log {_RUN} --store {root / 'store'}")
+        tell(f"\nIts turns: {command_line('log', _RUN, store=str(root / 'store'))}")
 
 
 def _lay_out(root: Path) -> None:
@@ -85,7 +95,7 @@ def _start_worker(root: Path, *, kill: bool) -> None:
         if worker.stdout.readline() == _READY:
             worker.send_signal(signal.SIGKILL)
     if kill and sys.stderr.isatty():
-        print("\r\x1b[2K\x1b[?25h", end="", file=sys.stderr)  # it died with its status line up and the cursor hidden
+        print("\r\x1b[2K", end="", file=sys.stderr)  # it died with its status line up
     if worker.returncode != (-signal.SIGKILL if kill else 0):
         raise WaypostError(f"The demo's worker ended with code {worker.returncode}. Its own message is above.")
 

@@ -18,7 +18,7 @@ _SIGNS = {"removed": "-", "added": "+", "changed": "~", "renamed": ">"}
 _STYLES: dict[str, Style] = {"-": "red", "+": "green", "@": "cyan"}
 _BAR_WIDTH = 40
 _MOST_NAME_WIDTH = 60
-PRUNED = "not compared: retention has dropped one of these checkpoints"
+PRUNED = "not compared: one of these checkpoints has been pruned"
 
 
 def as_text(value: Any, limit: int) -> str:

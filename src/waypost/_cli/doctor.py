@@ -14,12 +14,20 @@ if TYPE_CHECKING:
 
 @app.command()
 def doctor(
-    runtimes: Annotated[list[str] | None, typer.Argument(metavar="[RUNTIME]...", help="Default: all.")] = None,
+    runtimes: Annotated[
+        list[str] | None, typer.Argument(metavar="[RUNTIME]...", help="The runtimes to try. Default: all local ones.")
+    ] = None,
     json: JsonOption = False,
 ) -> None:
-    """Try each sandbox runtime, and say how to install those that do not work.
+    """Check which runtimes can make sandboxes on this machine.
 
-    Exits with 1 if a runtime that you name does not work, or if none does.
+    It says how to install those that do not. It exits with 1 if a runtime that you name does not work, or if none does.
+
+    A hosted runtime, such as runloop, is tried only if you name it, since that rents a sandbox.
+
+    Examples:
+        waypost doctor
+        waypost doctor bubblewrap
     """
     from waypost._runtimes.probes import probe_each
 
@@ -37,9 +45,17 @@ def doctor(
 
 
 def _say_probe(result: RuntimeProbe) -> None:
-    say(f"{result.runtime:<10}  {'works' if result.works else 'no':<5}  {result.detail}")
+    say(f"{result.runtime:<10}  {_verdict(result):<5}  {result.detail}")
     indent = " " * 19
     if result.works:
         say(f"{indent}limits: {', '.join(result.limits) or 'none'}")
     if result.fix:
         say(f"{indent}{result.fix}")
+    if result.caveat:
+        say(f"{indent}{result.caveat}")
+
+
+def _verdict(result: RuntimeProbe) -> str:
+    if not result.tried:
+        return "?"
+    return "works" if result.works else "no"

@@ -12,10 +12,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from msgspec.structs import replace
 
-from waypost._base.errors import RunPaused, RunWaiting, UsageError, WaypostError
-from waypost._cli import running
+from waypost._base.directions import Directions
+from waypost._base.errors import RunPaused, UsageError, WaypostError, install_advice
+from waypost._cli import completion, running
 from waypost._cli.app import JsonOption, StoreOption, app, open_store, say, say_json
+from waypost._cli.next_step import directions_of, waiting_error
 from waypost._cli.run_status import spell_result, summary
 from waypost._cli.settings import parse_json, parse_policy, read_system_prompt, secrets_for
 from waypost._cli.tools_file import load_module, load_tools
@@ -34,9 +37,13 @@ if TYPE_CHECKING:
 
 _POLL_SECONDS = 0.1
 TemporalOption = Annotated[
-    str | None, typer.Option(metavar="HOST:PORT", help="Default: $TEMPORAL_ADDRESS, else localhost:7233.")
+    str | None,
+    typer.Option(
+        metavar="HOST:PORT",
+        help="The Temporal server of a PostgreSQL store. Default: $TEMPORAL_ADDRESS, else localhost:7233.",
+    ),
 ]
-QueueOption = Annotated[str, typer.Option(metavar="NAME", help="Keeps apart workers that have different tools.")]
+QueueOption = Annotated[str, typer.Option(metavar="NAME", help="The queue. A worker takes only the runs of its own.")]
 
 
 def fleet_of(store: Store, temporal: str | None, queue: str = "default") -> Fleet:
@@ -52,7 +59,9 @@ def _fleet_if_shared(store: Store, temporal: str | None, queue: str) -> Fleet | 
 
 @app.command()
 def worker(
-    model: Annotated[str | None, typer.Option(metavar="PROVIDER:NAME", help="For runs that name no model.")] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="PROVIDER:NAME", help="The model for runs that name none.")
+    ] = None,
     tools: running.Tools = None,
     allow_shell: running.AllowShell = None,
     tool_timeout: running.ToolTimeout = None,
@@ -64,21 +73,35 @@ def worker(
         bool, typer.Option("--trust-baselines", help="Let baselines use this machine's commands, folders and secrets.")
     ] = False,
     function: Annotated[
-        list[str] | None, typer.Option(metavar="FILE.py:NAME", help="An agent that evaluations may run here.")
+        list[str] | None,
+        typer.Option(metavar="FILE.py:NAME", help="A Python agent that evaluations may run here. May be repeated."),
     ] = None,
     handler: Annotated[
-        str | None, typer.Option(metavar="FILE.py:NAME", help="Call this with each due run's id, and use no agent.")
+        str | None,
+        typer.Option(
+            metavar="FILE.py:NAME",
+            help="Call this function with the id of each run that is due, in place of the ready-made agent.",
+        ),
     ] = None,
     until_idle: Annotated[
         bool, typer.Option("--until-idle", help="With a folder store: exit once nothing is due.")
     ] = False,
-    slots: Annotated[int, typer.Option(min=1, metavar="N", help="Runs to work on at once.")] = 16,
-    folder: Annotated[str | None, typer.Option(metavar="DIR", help="This worker's own, for workspaces.")] = None,
+    slots: Annotated[int, typer.Option(min=1, metavar="N", help="How many runs to work on at once.")] = 16,
+    folder: Annotated[
+        str | None, typer.Option(metavar="DIR", help="A folder of this worker's own, for workspaces.")
+    ] = None,
     queue: QueueOption = "default",
     temporal: TemporalOption = None,
     store: StoreOption = None,
 ) -> None:
-    """Carry submitted runs on, with the tools given here. SIGTERM hands them back at their next checkpoints."""
+    """Carry on the runs that are submitted, until stopped.
+
+    The runs get the tools that you give here. On SIGTERM the worker hands its runs back at their next checkpoints.
+
+    Examples:
+        waypost worker --model anthropic:claude-sonnet-5-5 --tools tools.py
+        waypost worker --handler trips.py:trip --queue trips --until-idle
+    """
     from waypost._fleet.run_driver import RunDriver, own_folder
 
     with open_store(store) as opened:
@@ -162,16 +185,35 @@ def _agents(
 
 @app.command()
 def submit(
-    goal: Annotated[str | None, typer.Argument(help="What the agent is to do. An existing run needs none.")] = None,
-    id: Annotated[str | None, typer.Option("--id", metavar="ID", help="An existing id carries that run on.")] = None,
+    goal: Annotated[
+        str | None, typer.Argument(metavar="[GOAL]", help="What the agent is to do. An existing run needs none.")
+    ] = None,
+    id: Annotated[
+        str | None,
+        typer.Option(
+            "--id",
+            metavar="ID",
+            help="The run's id. An existing id submits that run again. Default: a new one.",
+            autocompletion=completion.runs,
+        ),
+    ] = None,
     model: running.Model = None,
     workspace: Annotated[
-        str | None, typer.Option(metavar="DIR", help="A new run's first files. Default: none.")
+        str | None, typer.Option(metavar="DIR", help="The folder that has a new run's first files. Default: none.")
     ] = None,
-    baseline: Annotated[str | None, typer.Option(metavar="NAME", help="Make a new run an episode.")] = None,
+    baseline: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="Make a new run an episode of this baseline.", autocompletion=completion.baselines
+        ),
+    ] = None,
     system: running.System = None,
-    message: Annotated[str | None, typer.Option(metavar="TEXT", help="A follow-up, or an answer.")] = None,
-    message_key: Annotated[str | None, typer.Option(metavar="KEY", help="Send it only once for this key.")] = None,
+    message: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="Send the model a follow-up, or the answer to its question.")
+    ] = None,
+    message_key: Annotated[
+        str | None, typer.Option(metavar="KEY", help="Send the message only once for this key.")
+    ] = None,
     rule: running.Rule = None,
     max_turns: running.MaxTurns = None,
     max_tokens: running.MaxTokens = None,
@@ -189,7 +231,14 @@ def submit(
     store: StoreOption = None,
     json: JsonOption = False,
 ) -> None:
-    """Hand a new or an existing run to the workers, and print its id."""
+    """Queue a run for the workers, and print its id.
+
+    The run may be new, or one that has stopped. Nothing happens until a `waypost worker` takes it.
+
+    Examples:
+        waypost submit "Fix the tests." --id fix-7 --workspace . --follow
+        waypost submit --id trip-8 --queue trips --metadata '{"city": "Bergen"}'
+    """
     from waypost._fleet.orders import Order, check_order, checked_settings, record_order
 
     if goal is None and id is None:
@@ -215,13 +264,14 @@ def submit(
         if metadata is not None or (earlier_queue and COMMAND.of(setup_of(opened.read(id))) is None):
             _submit_to_handler(opened, id, queue, order, metadata)
         elif fleet:
-            fleet.submit(id, **order.as_arguments())
+            fleet._submit(id, order)  # noqa: SLF001 - the order is made and checked already
         else:
             record_order(opened, id, order)
             opened.submit(id, queue=queue)
         if follow:
             say(f"run {id}: submitted", error=True)
-            _report(fleet.wait(id) if fleet else _wait_here(opened, id), as_json=json)
+            view = fleet.wait(id) if fleet else _wait_here(opened, id)
+            _report(view, _directions_for_workers(view, queue, temporal), as_json=json)
         elif json:
             say_json({"id": id})
         else:
@@ -255,17 +305,29 @@ def _wait_here(store: Store, id: str) -> RunView:
     return store.read(id)
 
 
-def _report(view: RunView, *, as_json: bool) -> None:
+def _directions_for_workers(view: RunView, queue: str, temporal: str | None) -> Directions:
+    directions = directions_of(view, is_with_worker=True)
+    options = [*directions.options, "--follow"]
+    if queue != "default":
+        options += ["--queue", queue]
+    if temporal:
+        options += ["--temporal", temporal]
+    return replace(directions, options=tuple(options))
+
+
+def _report(view: RunView, directions: Directions, *, as_json: bool) -> None:
     if as_json:
         say_json(summary(view))
     elif view.status == "done":
         say(spell_result(view))
     if view.status in ("waiting", "sleeping"):
-        raise RunWaiting(view.id, [call for call in view.open_calls if call.is_hold], seq=view.seq)
+        raise waiting_error(view, directions)
     if view.status != "done":
-        why = (view.checkpoint.reason or "it was cancelled").rstrip(".")
+        why = " ".join((view.checkpoint.reason or "it was cancelled").rstrip(".").split())
         stop = WaypostError if view.status == "failed" else RunPaused
-        raise stop(f"Run {view.id} has stopped: {why}. Carry on with `waypost submit --id {view.id}`.")
+        error = stop(f"Run {view.id} {'has failed' if view.status == 'failed' else 'is paused'}: {why}.")
+        error.add_note(directions.carry_on())
+        raise error
 
 
 @app.command()
@@ -274,7 +336,13 @@ def copy(
     store: StoreOption = None,
     json: JsonOption = False,
 ) -> None:
-    """Copy every run and baseline of another store into this one, all or nothing."""
+    """Copy every run and baseline of another store into this one.
+
+    It copies all or nothing. Afterwards, resume each run in one store only.
+
+    Examples:
+        waypost copy ./old-store --store ./new-store
+    """
     with open_store(store) as new:
         copied = new.copy_from(source)
     if json:
@@ -286,14 +354,23 @@ def copy(
 
 @app.command()
 def servers(
-    folder: Annotated[str, typer.Argument(metavar="DIR", help="Keeps their data from one start to the next.")],
+    folder: Annotated[
+        str, typer.Argument(metavar="DIR", help="The folder that keeps their data from one start to the next.")
+    ],
 ) -> None:
-    """Run PostgreSQL, an S3 server and Temporal's dev server on loopback until Ctrl-C. For development only."""
+    """Start local servers, to try a PostgreSQL store and a fleet.
+
+    It runs PostgreSQL, an S3 server and Temporal's development server on loopback until Ctrl-C. All three must be
+    installed. This is for development only.
+
+    Examples:
+        waypost servers /var/tmp/waypost-dev
+    """
     try:
         from waypost._fleet.servers import PROGRAMS, Servers
         from waypost._runs.worker.embedded import draining_on_signals
     except ImportError as error:
-        raise UsageError(f"The servers need {error.name}. Install waypost[postgres,temporal].") from None
+        raise UsageError(f"The servers need {error.name}. {install_advice('postgres,temporal')}") from None
 
     started = Servers(Path(folder).expanduser())
     stopping = threading.Event()

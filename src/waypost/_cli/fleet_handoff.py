@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from waypost._base.errors import RunBusy, RunWaiting
+from waypost._base.errors import RunBusy
 from waypost._cli.app import say, say_json
+from waypost._cli.next_step import command_in, waiting_error
 from waypost._cli.run_status import summary
 from waypost._cli.settings import recorded_secrets
 from waypost._runs.access import set_secrets, storage_of
@@ -34,9 +35,10 @@ def leave_to_workers(store: Store, view: RunView, given: dict[str, Any]) -> None
     if given["message"] is None and not has_options and holds:
         if given["json"]:
             say_json(summary(view))
-        raise RunWaiting(id, holds, seq=view.seq)
+        raise waiting_error(view)
     if given["message"] is None or has_options:
-        raise RunBusy(f"The workers have run {id}. Use `waypost submit --id {id}`, or give --tools to run it here.")
+        submit = command_in(store, "submit", options=["--id", id])
+        raise RunBusy(f"The workers have run {id}. Use `{submit}`, or give --tools to run it here.")
     set_secrets(store, recorded_secrets(view))
     with borrowed(store, id, "journal", wait=given["wait"]) as session:
         send(session, given["message"], given["message_key"])

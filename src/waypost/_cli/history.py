@@ -8,11 +8,12 @@ import time
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from typer.core import TyperCommand
 
 from waypost._base.errors import StoreDamaged, UsageError
+from waypost._cli import completion
 from waypost._cli.app import JsonOption, Reference, RunId, StoreOption, app, open_store, say, say_json, split
 from waypost._cli.diff_text import PRUNED, diff_lines, patch_lines, stat_lines
+from waypost._cli.help import Command
 from waypost._cli.log_text import checkpoint_lines, total_lines, turn_lines
 from waypost._cli.paging import Line, show
 from waypost._journal.reader import Span
@@ -30,7 +31,7 @@ _FOLLOW_SECONDS = 0.5
 _AFTER_DASHES = "waypost.words_after_dashes"
 
 Paths = Annotated[list[str] | None, typer.Argument(metavar="[-- PATH...]", help="Only these files or folders.")]
-AllOption = Annotated[bool, typer.Option("--all", help="Also the files under .git, and those that git ignores.")]
+AllOption = Annotated[bool, typer.Option("--all", help="Include the files under .git, and those that git ignores.")]
 
 
 @app.command()
@@ -38,17 +39,31 @@ def log(
     id: RunId,
     paths: Paths = None,
     patch: Annotated[bool, typer.Option("--patch", "-p", help="Show each turn's changes to files.")] = False,
-    last: Annotated[int | None, typer.Option("--last", "-n", min=1, metavar="N", help="Only the last N.")] = None,
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on for as long as the run does.")] = False,
+    last: Annotated[int | None, typer.Option("--last", "-n", min=1, metavar="N", help="List only the last N.")] = None,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Keep printing for as long as the run is running.")
+    ] = False,
     all: AllOption = False,
     by_checkpoint: Annotated[
-        bool, typer.Option("--checkpoints", help="A row for each checkpoint. * is the present branch, o one left.")
+        bool,
+        typer.Option(
+            "--checkpoints",
+            help="List checkpoints, not turns. * marks the present branch, and o one that a rewind left.",
+        ),
     ] = False,
-    by_turn: Annotated[bool, typer.Option("--turns", help="With --json, which otherwise gives checkpoints.")] = False,
+    by_turn: Annotated[bool, typer.Option("--turns", help="With --json: give turns, not checkpoints.")] = False,
     store: StoreOption = None,
     json: JsonOption = False,
 ) -> None:
-    """List a run's turns, oldest first, each with its calls, the files that it changed and its cost."""
+    """List a run's turns, with their calls, files and cost.
+
+    The oldest comes first.
+
+    Examples:
+        waypost log fix
+        waypost log fix --patch -- src/parser.py
+        waypost log fix --checkpoints
+    """
     needs_turns = bool(by_turn or paths or patch or all)
     if by_checkpoint and needs_turns:
         raise UsageError("--checkpoints takes no paths, -p, --all or --turns. Leave one or the other out.")
@@ -117,6 +132,8 @@ class _TurnLog:
 
     def follow(self, last: int | None) -> None:
         """A turn is printed once its calls have ended, so that its line is whole."""
+        from waypost._runs.history.turns import list_turns, list_turns_since
+
         storage = storage_of(self._store)
         printed: set[tuple[str, Any]] = set()
         seen = None
@@ -125,7 +142,11 @@ class _TurnLog:
             run, head = locate(self._store, self._id, None)
             is_live = storage.leases.is_owned(run.number) or head != locate(self._store, self._id, None)[1]
             if head != seen or not is_live:
-                rows = [row for row in self._rows(None) if not (is_live and row[0].is_open)]
+                if seen is None:
+                    rows = list_turns(storage, head, self._paths, None, all=self._all)
+                else:
+                    rows = list_turns_since(storage, head, seen, self._paths, all=self._all)
+                rows = [row for row in rows if not (is_live and row[0].is_open)]
                 new = [(step, turn) for step, turn in rows if (f"{step.kind} {step.turn}", step.before) not in printed]
                 printed |= {(f"{step.kind} {step.turn}", step.before) for step, _ in new}
                 self._print(new[-last:] if last and seen is None else new, with_heading=seen is None)
@@ -153,7 +174,7 @@ class _TurnLog:
         return shown
 
 
-class _WithPaths(TyperCommand):
+class _WithPaths(Command):
     """As in git, what follows `--` is paths. The parser does not say where that was."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -164,16 +185,40 @@ class _WithPaths(TyperCommand):
 @app.command(cls=_WithPaths)
 def diff(
     context: typer.Context,
-    old: Annotated[str, typer.Argument(metavar="A", help="A run, or a checkpoint: ID@SEQ, ID@LABEL or ID@turn:N.")],
-    new: Annotated[str | None, typer.Argument(metavar="[B]", help="Another, of any run.")] = None,
+    old: Annotated[
+        str,
+        typer.Argument(
+            metavar="A",
+            help="A run, or a checkpoint: ID@SEQ, ID@LABEL or ID@turn:N.",
+            autocompletion=completion.checkpoints,
+        ),
+    ],
+    new: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[B]",
+            help="A second run or checkpoint, to compare with the first.",
+            autocompletion=completion.checkpoints,
+        ),
+    ] = None,
     paths: Paths = None,
-    patch: Annotated[bool, typer.Option("--patch", help="Only the files, in a form for `git apply`.")] = False,
-    stat: Annotated[bool, typer.Option("--stat", help="Only how many lines of each file differ.")] = False,
+    patch: Annotated[
+        bool, typer.Option("--patch", help="Print only the changes to files, in a form for `git apply`.")
+    ] = False,
+    stat: Annotated[bool, typer.Option("--stat", help="Print only how many lines of each file differ.")] = False,
     all: AllOption = False,
     store: StoreOption = None,
     json: JsonOption = False,
 ) -> None:
-    """Show what a whole run changed (ID), or one turn (ID@turn:N), or how two checkpoints differ (A B)."""
+    """Show what a run or a turn changed, or compare two checkpoints.
+
+    ID alone shows the whole run's changes, and ID@turn:N those of one turn.
+
+    Examples:
+        waypost diff fix
+        waypost diff fix@turn:2
+        waypost diff try-1 try-2 --stat
+    """
     if new is not None and context.meta[_AFTER_DASHES] == len(paths or ()) + 1:
         paths = [new, *(paths or ())]
         new = None
@@ -191,15 +236,24 @@ def diff(
 
 @app.command()
 def search(
-    query: Annotated[str, typer.Argument(help="Plain text.")],
+    query: Annotated[str, typer.Argument(metavar="QUERY", help="The words to look for.")],
     kind: Annotated[
-        str | None, typer.Option(help="Only user, model, result, effect, decision, milestone or file.")
+        str | None,
+        typer.Option(
+            metavar="KIND", help="Only hits of this kind: user, model, result, effect, decision, milestone or file."
+        ),
     ] = None,
-    limit: Annotated[int, typer.Option("--limit", "-n", min=1, metavar="N", help="How many hits.")] = 20,
+    limit: Annotated[int, typer.Option("--limit", "-n", min=1, metavar="N", help="Show at most N hits.")] = 20,
     store: StoreOption = None,
     json: JsonOption = False,
 ) -> None:
-    """Search every run's present branch, archived contexts too. Turns that were rewound are left out."""
+    """Search the history of every run.
+
+    This includes the contexts that handovers have archived, but not turns that were rewound.
+
+    Examples:
+        waypost search "parser.py"
+    """
     with open_store(store) as opened:
         hits = opened.search(query, kind=kind, limit=limit)
     if json:
@@ -219,10 +273,19 @@ def search(
 @app.command()
 def cat(
     reference: Reference,
-    path: Annotated[str, typer.Argument(metavar="PATH", help="From the workspace's root; or an output:... reference.")],
+    path: Annotated[
+        str,
+        typer.Argument(
+            metavar="PATH", help="The file, from the workspace's root. Or the output:... reference of a long result."
+        ),
+    ],
     store: StoreOption = None,
 ) -> None:
-    """Print one file as it was at a checkpoint."""
+    """Print one file as it was at a checkpoint.
+
+    Examples:
+        waypost cat fix@turn:2 src/parser.py
+    """
     with open_store(store) as opened:
         view = opened.read(*split(reference))
         is_output = path.startswith("output:") and len(path) == 73

@@ -8,6 +8,7 @@ import typer
 
 from waypost._base.errors import UsageError
 from waypost._cli.app import JsonOption, RunId, StoreOption, app, open_store, say, say_json
+from waypost._cli.next_step import directions_of
 from waypost._cli.settings import parse_json
 from waypost._runs.access import fold_of, storage_of
 from waypost._runs.api.store import Store
@@ -18,12 +19,18 @@ KeyOption = Annotated[str | None, typer.Option("--key", metavar="KEY", help="Sen
 @app.command()
 def send(
     id: RunId,
-    text: Annotated[str, typer.Argument(metavar="TEXT", help="What the user says.")],
+    text: Annotated[str, typer.Argument(metavar="TEXT", help="The message, in quotes.")],
     key: KeyOption = None,
     store: StoreOption = None,
     json: JsonOption = False,
 ) -> None:
-    """Leave a user message for a run. One that is at work reads it after its present step."""
+    """Send a run a message, even while it is running.
+
+    A running run reads it after its present step. Any other reads it when it is resumed.
+
+    Examples:
+        waypost send fix "Leave the docs alone."
+    """
     with open_store(store) as opened:
         is_new = opened.send(id, text, key)
         _report(opened, id, "message", is_new=is_new, as_json=json)
@@ -33,12 +40,21 @@ def send(
 def signal(
     id: RunId,
     name: Annotated[str, typer.Argument(metavar="NAME", help="The signal that the run waits for, now or later.")],
-    data: Annotated[str | None, typer.Argument(metavar="[JSON]", help="What `wait_for` returns.")] = None,
+    data: Annotated[
+        str | None, typer.Argument(metavar="[JSON]", help="The value that the run's `wait_for` returns.")
+    ] = None,
     key: KeyOption = None,
     store: StoreOption = None,
     json: JsonOption = False,
 ) -> None:
-    """Leave a signal for a run, which keeps it until it waits for that name."""
+    """Send a run a signal that it waits for.
+
+    The run keeps the signal until its program waits for that name, so it may be sent early.
+
+    Examples:
+        waypost signal order-7 paid
+        waypost signal order-7 paid '{"cents": 500}' --key payment-1
+    """
     if name.startswith("-"):
         raise UsageError(f"There is no option {name:.60}. See `waypost signal --help`.")
     value = parse_json(data, "The data")
@@ -55,10 +71,11 @@ def _report(store: Store, id: str, what: str, *, is_new: bool, as_json: bool) ->
         say(f"Run {id} has had a {what} with this key, so nothing was added.")
         return
     say(f"The {what} is in the inbox of run {id}.")
-    if fold_of(store.read(id)).progress.finished:
+    view = store.read(id)
+    if fold_of(view).progress.finished:
         say("The run has finished, so only a rewind would have it read that.")
     elif not _will_be_read(store, id):
-        say("Nothing is at work on the run, and no worker has it. It reads its inbox when it is next resumed.")
+        say(f"The run is not running, and reads its inbox when it is resumed. {directions_of(view).carry_on()}")
 
 
 def _will_be_read(store: Store, id: str) -> bool:
@@ -70,11 +87,20 @@ def _will_be_read(store: Store, id: str) -> bool:
 @app.command()
 def cancel(
     id: RunId,
-    temporal: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Tell this Temporal at once.")] = None,
+    temporal: Annotated[
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="Also tell this Temporal server, so that its worker stops at once."),
+    ] = None,
     store: StoreOption = None,
     json: JsonOption = False,
 ) -> None:
-    """Have a run and its children pause at their next safe points. Workers then leave it alone."""
+    """Pause a run and its children at their next checkpoints.
+
+    Nothing is lost. Workers leave the run alone until it is resumed or submitted again.
+
+    Examples:
+        waypost cancel fix
+    """
     with open_store(store) as opened:
         if temporal:
             from waypost._fleet.fleet import Fleet
@@ -82,11 +108,10 @@ def cancel(
             cancelled = Fleet(opened, temporal=temporal).cancel(id)
         else:
             cancelled = opened.cancel(id)
-        catalog = storage_of(opened).catalog
-        root = catalog.name(catalog.children.root_of(catalog.find(id).number))
+        directions = directions_of(opened.read(id))
     if json:
         say_json({"id": id, "cancelled": cancelled})
     elif cancelled:
-        say(f"Run {id} will pause at its next checkpoint. To carry on, resume or submit {root}.")
+        say(f"Run {id} will pause at its next checkpoint. {directions.carry_on()}")
     else:
         say(f"Run {id} has nothing left to do, or is cancelled already.")

@@ -8,26 +8,40 @@ from typing import Annotated
 
 import typer
 
-from waypost._base.errors import UsageError
+from waypost._base.errors import UsageError, install_advice
+from waypost._cli import completion
 from waypost._cli.app import StoreOption, app, open_store
 
 
 @app.command()
 def mcp(
     id: Annotated[
-        str | None, typer.Option("--id", metavar="ID", help="The run. Default: one named after the folder.")
+        str | None,
+        typer.Option(
+            "--id",
+            metavar="ID",
+            help="The run's id. Default: one named after the workspace.",
+            autocompletion=completion.runs,
+        ),
     ] = None,
     workspace: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="The folder to snapshot. Default: the current one.")
+        Path | None, typer.Option(metavar="DIR", help="The folder to checkpoint. Default: the current one.")
     ] = None,
     store: StoreOption = None,
 ) -> None:
-    """Serve working state, checkpoints, recall and rewind to an MCP client, over standard input and output."""
+    """Give an MCP client checkpoints, rewind and recall as tools.
+
+    It also serves the run's working state. It speaks over standard input and output, so name it as a server in the
+    client's settings. It needs waypost's `mcp` extra.
+
+    Examples:
+        waypost mcp --id notes --workspace .
+    """
     import asyncio
     import importlib.util
 
     if importlib.util.find_spec("mcp") is None:
-        raise UsageError("This command needs the MCP SDK. Install waypost[mcp].")
+        raise UsageError(f"This command needs the MCP SDK. {install_advice('mcp')}")
     from waypost._runs.options import check_id
     from waypost.integrations._host import name_for
     from waypost.integrations._mcp_server import serve

@@ -103,6 +103,7 @@ class Progress:
 
             self._live = Live(self._status, console=Console(stderr=True), transient=True, redirect_stdout=False)
             self._live.start(refresh=True)
+            self._live.console.show_cursor()  # or a kill would leave the terminal without one
 
     def _stop_status_line(self) -> None:
         if self._live:

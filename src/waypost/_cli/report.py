@@ -12,11 +12,20 @@ from waypost._cli.app import JsonOption, app, say, say_json, say_table
 
 @app.command()
 def report(
-    results: Annotated[str, typer.Argument(metavar="RESULTS.jsonl", help="What `waypost eval` wrote.")],
-    other: Annotated[str | None, typer.Argument(metavar="[OTHER.jsonl]", help="To compare with the first.")] = None,
+    results: Annotated[str, typer.Argument(metavar="RESULTS.jsonl", help="A results file that `waypost eval` wrote.")],
+    other: Annotated[
+        str | None, typer.Argument(metavar="[OTHER.jsonl]", help="A second results file, to compare with the first.")
+    ] = None,
     json: JsonOption = False,
 ) -> None:
-    """Show pass rates with 95% intervals, cost and the commonest reasons for failure; or compare two files."""
+    """Sum up an evaluation's results, or compare two.
+
+    It shows pass rates with 95% intervals, the cost, and the commonest reasons for failure.
+
+    Examples:
+        waypost report results.jsonl
+        waypost report before.jsonl after.jsonl
+    """
     from waypost._evals import report as reports
 
     found = reports.report(results, other)

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
+from waypost._base.errors import how_to_settle
 from waypost._base.text import clip, name_some
 from waypost._cli.app import (
     JsonOption,
@@ -24,6 +25,7 @@ from waypost._cli.app import (
     spell_cost,
     split,
 )
+from waypost._cli.next_step import command_in, directions_of
 from waypost._cli.progress import spell_call
 from waypost._dialects import calls_to_show, results_in, text_of
 from waypost._dialects.reading import media_in
@@ -37,12 +39,21 @@ from waypost._storage.catalog import Point
 
 @app.command()
 def ls(
-    status: Annotated[str | None, typer.Option(help=f"Only runs that are {', '.join(STATUSES)}.")] = None,
-    limit: Annotated[int | None, typer.Option("--limit", "-n", min=1, help="Only this many, the latest.")] = None,
+    status: Annotated[
+        str | None, typer.Option(metavar="STATUS", help=f"Only runs that are {', '.join(STATUSES)}.")
+    ] = None,
+    limit: Annotated[
+        int | None, typer.Option("--limit", "-n", min=1, metavar="N", help="List only the latest N.")
+    ] = None,
     store: StoreOption = None,
     json: JsonOption = False,
 ) -> None:
-    """List the runs, the most recently changed first."""
+    """List the runs, the most recently changed first.
+
+    Examples:
+        waypost ls
+        waypost ls --status waiting
+    """
     with open_store(store) as opened:
         runs = opened.runs(status=status, limit=limit)
         if json:
@@ -101,16 +112,27 @@ def summary(view: RunView) -> dict[str, Any]:
 @app.command()
 def show(
     reference: Reference,
-    messages: Annotated[bool, typer.Option("--messages", help="Print the context too; JSON always has it.")] = False,
+    messages: Annotated[
+        bool,
+        typer.Option(
+            "--messages", help="Also print the context: the messages that the model is sent. JSON always has them."
+        ),
+    ] = False,
     store: StoreOption = None,
     json: JsonOption = False,
 ) -> None:
-    """Show where a run stands, and what it waits for."""
+    """Show how a run stands, and what to type next.
+
+    Examples:
+        waypost show fix
+        waypost show fix@turn:2 --messages
+    """
     with open_store(store) as opened:
         view = opened.read(*split(reference))
         facts = summary(view)
         left_out = view.left_out() if facts["restorable"] else {}
         family = list(_family_lines(opened, view, 0))
+        next_steps = _next_steps(opened, view)
     if json:
         say_json(
             facts | {"state": view.state, "left_out": left_out, "messages": view.messages, "origins": view.origins}
@@ -125,9 +147,29 @@ def show(
         if call.needs_person and call.wake_at:
             say(f"  It is denied unless approved by {local_time(call.wake_at)}.")
         if call.is_hold:
-            say(f"  {call.reason}\n  next: {call.next_step(view.id, seen=view.seq)}")
+            say("  " + call.reason.replace("\n", "\n  "))
     if messages:
         _say_messages(view)
+    if next_steps:
+        say("\n" + "\n".join(next_steps))
+
+
+def _next_steps(store: Store, view: RunView) -> list[str]:
+    """None for an earlier checkpoint, or for a run that needs nothing."""
+    if view.seq != storage_of(view).catalog.head(point_of(view).run) or view.status == "done":
+        return []
+    directions = directions_of(view)
+    holds = [call for call in view.open_calls if call.is_hold]
+    if any(hold.needs_person for hold in holds) or (holds and view.status == "sleeping"):
+        return how_to_settle(holds, view.id, directions, view.seq)
+    if view.status == "running":
+        return [f"To watch it: {command_in(store, 'log', view.id, options=['--follow'])}"]
+    if view.status in ("queued", "interrupted", "waiting", "sleeping"):
+        return [directions.once_due()]
+    if storage_of(view).shared and directions.carrier == "command":  # a fleet leaves no trace in a run that has failed
+        submit = command_in(store, "submit", options=["--id", view.id])
+        return [f"If its tools are with the workers: {submit}", directions.carry_on()]
+    return [directions.carry_on()]
 
 
 def _family_lines(store: Store, view: RunView, depth: int) -> Iterator[str]:

@@ -14,9 +14,12 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
 import typer
 
 from waypost._base.errors import OpenCall, RunBusy, RunNotFound, RunPaused, RunWaiting, UsageError, WaypostError
-from waypost._cli.app import JsonOption, RunId, StoreOption, app, open_store, say, say_json, spell_cost
+from waypost._cli import completion
+from waypost._cli.app import JsonOption, RunId, StoreOption, app, complain, open_store, say, say_json, spell_cost
 from waypost._cli.approving import ask_approval, has_terminal
 from waypost._cli.fleet_handoff import awaits_workers, leave_to_workers
+from waypost._cli.model_option import model_named
+from waypost._cli.next_step import directions_of, naming_the_next_step, this_command
 from waypost._cli.progress import Progress, spell_call
 from waypost._cli.run_status import summary
 from waypost._cli.sandboxing import agent_for, is_sandboxed
@@ -40,70 +43,140 @@ _DELEGATE_DESCRIPTION = (
     "It works in a copy of the files, and its changes are merged into yours when it ends; its git commits are not. "
     "Several calls in one reply run side by side."
 )
-Model = Annotated[str | None, typer.Option(metavar="PROVIDER:NAME", help="anthropic, openai or openai-responses.")]
-Workspace = Annotated[
-    str | None, typer.Option(metavar="DIR", help="Default: the run's last folder; for a new run, this one.")
+Model = Annotated[
+    str | None,
+    typer.Option(
+        metavar="PROVIDER:NAME",
+        help="The model. PROVIDER is anthropic, openai or openai-responses. "
+        "Or scripted:FILE.py, which needs no key: the replies come from `script` in that file.",
+    ),
 ]
-Tools = Annotated[list[str] | None, typer.Option(metavar="FILE.py", help="A file of @waypost.tool functions.")]
+IdToStart = Annotated[
+    str | None,
+    typer.Option(
+        "--id",
+        metavar="ID",
+        help="The run's id. An existing id resumes that run. Default: a new one.",
+        autocompletion=completion.runs,
+    ),
+]
+Workspace = Annotated[
+    str | None,
+    typer.Option(
+        metavar="DIR",
+        help="The folder that the agent works in. Default: the run's last workspace, or the current folder for a "
+        "new run.",
+    ),
+]
+Tools = Annotated[
+    list[str] | None,
+    typer.Option(metavar="FILE.py", help="Give the model the @waypost.tool functions of this file. May be repeated."),
+]
 AllowShell = Annotated[
-    bool | None, typer.Option("--allow-shell/--ask-shell", help="Run shell commands on this machine without approval.")
+    bool | None,
+    typer.Option(
+        "--allow-shell/--ask-shell", help="Whether shell commands run without approval. Default: only in a sandbox."
+    ),
 ]
 Delegate = Annotated[
-    bool | None, typer.Option("--delegate/--no-delegate", help="Let the model give tasks to sub-agents.")
+    bool | None,
+    typer.Option("--delegate/--no-delegate", help="Let the model give tasks to sub-agents, each a child run."),
 ]
 Network = Annotated[bool | None, typer.Option("--network/--no-network", help="With --sandbox: allow the network.")]
-Mounts = Annotated[list[str] | None, typer.Option(metavar="DIR[:TARGET]", help="With --sandbox: show it read-only.")]
-RuntimeName = Annotated[str | None, typer.Option(metavar="NAME", help="With --sandbox: bubblewrap, oci or microvm.")]
-System = Annotated[str | None, typer.Option(metavar="FILE", help="The system prompt.")]
-Rule = Annotated[list[str] | None, typer.Option(metavar="TEXT", help="Pin a rule: no handover cuts it.")]
+Mounts = Annotated[
+    list[str] | None,
+    typer.Option(metavar="DIR[:TARGET]", help="With --sandbox: show this folder inside, read-only. May be repeated."),
+]
+RuntimeName = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="With --sandbox: the runtime, such as bubblewrap (the default), oci or runloop."),
+]
+System = Annotated[str | None, typer.Option(metavar="FILE", help="Read the system prompt from this file.")]
+Rule = Annotated[
+    list[str] | None,
+    typer.Option(metavar="TEXT", help="Pin a rule, which every handover keeps word for word. May be repeated."),
+]
 MaxTurns = Annotated[int | None, typer.Option(min=0, metavar="N", help="Pause at N turns in all; 0 lifts the limit.")]
 MaxTokens = Annotated[int | None, typer.Option(min=0, metavar="N", help="Pause at N tokens in all; 0 lifts the limit.")]
 MaxCost = Annotated[
     float | None, typer.Option(min=0, metavar="DOLLARS", help="Pause at this cost in all; 0 lifts the limit.")
 ]
-Attach = Annotated[list[str] | None, typer.Option(metavar="FILE", help="An image or a PDF for the model.")]
-Deadline = Annotated[float | None, typer.Option(min=0, metavar="SECONDS", help="Pause after so long; 0 lifts it.")]
-ReplyTokens = Annotated[int | None, typer.Option(min=1, metavar="N", help="The limit on one reply.")]
-ToolTimeout = Annotated[float | None, typer.Option(min=0, metavar="SECONDS", help="For your tools that set none.")]
+Attach = Annotated[
+    list[str] | None,
+    typer.Option(metavar="FILE", help="Send the model an image or a PDF with the text. May be repeated."),
+]
+Deadline = Annotated[
+    float | None, typer.Option(min=0, metavar="SECONDS", help="Pause after this many seconds; 0 lifts the limit.")
+]
+ReplyTokens = Annotated[int | None, typer.Option(min=1, metavar="N", help="The most tokens that one reply may have.")]
+ToolTimeout = Annotated[
+    float | None, typer.Option(min=0, metavar="SECONDS", help="The time limit for those of your tools that set none.")
+]
 CheckpointPolicy = Annotated[
     str | None,
     typer.Option(
-        metavar="POLICY", help="step (default), manual, or any of turns=N,seconds=N,decision,timeout,before=TOOL."
+        metavar="POLICY",
+        help="When to checkpoint: step (the default), manual, or any of "
+        "turns=N,seconds=N,decision,timeout,before=TOOL.",
     ),
 ]
 EnvFile = Annotated[
     str | None, typer.Option(metavar="FILE", help="Keep the values of this .env file out of the store.")
 ]
-Secret = Annotated[list[str] | None, typer.Option(metavar="NAME", help="Keep this variable's value out of the store.")]
-Window = Annotated[int | None, typer.Option(min=1, metavar="TOKENS", help="The model's context window.")]
+Secret = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME", help="Keep this environment variable's value out of the store. May be repeated."),
+]
+Window = Annotated[
+    int | None,
+    typer.Option(
+        min=1, metavar="TOKENS", help="The size of the model's context window. The run hands over before it is full."
+    ),
+]
 HandoverTurns = Annotated[int | None, typer.Option(min=0, metavar="N", help="Hand over every N turns; 0 for never.")]
 Archive = Annotated[
-    str | None, typer.Option(metavar="DIR", help="Write STATE.md and the old context at each handover.")
+    str | None, typer.Option(metavar="DIR", help="At each handover, write STATE.md and the old context to this folder.")
 ]
 Differences = Annotated[
-    Literal["keep", "restore"] | None, typer.Option(help="What to do with a folder that differs from the checkpoint.")
+    Literal["keep", "restore"] | None,
+    typer.Option(
+        help="If the workspace differs from the last checkpoint: keep its files, or restore the checkpoint's."
+    ),
 ]
 Replay = Annotated[
     bool | None,
     typer.Option("--replay", help="Let a wrapped program with no profile start afresh and repeat its commands."),
 ]
-Wait = Annotated[float, typer.Option(min=0, metavar="SECONDS", help="Wait this long for another owner to leave.")]
+Wait = Annotated[
+    float,
+    typer.Option(min=0, metavar="SECONDS", help="If another process owns the run, wait this long for it to leave."),
+]
 
 
 @app.command()
 def run(
-    goal: Annotated[str | None, typer.Argument(help="What the agent is to do.")] = None,
+    goal: Annotated[str | None, typer.Argument(metavar="[GOAL]", help="What the agent is to do, in quotes.")] = None,
     start_from: Annotated[
-        str | None, typer.Option("--from", metavar="STATE.md", help="Start from this file, not a goal.")
+        str | None,
+        typer.Option(
+            "--from",
+            metavar="STATE.md",
+            help="Take the goal and the working state from this file, as `waypost state` prints it.",
+        ),
     ] = None,
-    id: Annotated[str | None, typer.Option("--id", metavar="ID", help="An existing id resumes that run.")] = None,
+    id: IdToStart = None,
     attach: Attach = None,
     model: Model = None,
     workspace: Workspace = None,
     baseline: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Work in a new episode of this baseline.")
+        str | None,
+        typer.Option(
+            metavar="NAME", help="Work in a new episode of this baseline.", autocompletion=completion.baselines
+        ),
     ] = None,
-    sandbox: Annotated[bool, typer.Option("--sandbox", help="Work in a sandbox over the workspace.")] = False,
+    sandbox: Annotated[
+        bool, typer.Option("--sandbox", help="Run the shell and the file tools in a sandbox over the workspace.")
+    ] = False,
     network: Network = None,
     mount: Mounts = None,
     runtime: RuntimeName = None,
@@ -129,7 +202,15 @@ def run(
     store: StoreOption = None,
     json: JsonOption = False,
 ) -> None:
-    """Drive a model through a task. Repeat the command with the same --id to carry on after a kill."""
+    """Give a task to the ready-made agent, with a model you choose.
+
+    The agent has file tools and a shell, and every step is checkpointed. It needs the provider's key in
+    ANTHROPIC_API_KEY or OPENAI_API_KEY. After a kill, repeat the command with the same --id, or use `waypost resume`.
+
+    Examples:
+        waypost run "Fix the tests." --id fix --model anthropic:claude-sonnet-5-5
+        waypost run "Tidy up." --model anthropic:claude-sonnet-5-5 --sandbox
+    """
     given = dict(locals())
     if goal is None and start_from is None:
         raise UsageError("The run has no goal. Give one in quotes, or --from STATE.md.")
@@ -144,7 +225,7 @@ def run(
 def resume(
     id: RunId,
     message: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="A follow-up, or the answer to a question.")
+        str | None, typer.Option(metavar="TEXT", help="Send the model a follow-up, or the answer to its question.")
     ] = None,
     message_key: Annotated[
         str | None, typer.Option(metavar="KEY", help="Send the message only once for this key.")
@@ -178,7 +259,16 @@ def resume(
     store: StoreOption = None,
     json: JsonOption = False,
 ) -> None:
-    """Carry a run on, with its recorded options unless you give new ones."""
+    """Carry on a run that has stopped, or send it a follow-up.
+
+    This is for runs of `waypost run` and `waypost wrap`, which keep their options unless you give new ones. To resume a
+    run of your own program, start that program again.
+
+    Examples:
+        waypost resume fix
+        waypost resume fix --message "Try it without the cache."
+        waypost resume fix --max-turns 100
+    """
     given = dict(locals())
     given["message"] = _with_attachments(message, given.pop("attach"))
     _drive(given)
@@ -203,12 +293,15 @@ def _drive(given: dict[str, Any]) -> None:
         if earlier and not takes_over and awaits_workers(store, id):
             leave_to_workers(store, earlier, given)
             return
+        if earlier is None and given["workspace"] and not os.path.lexists(os.path.expanduser(given["workspace"])):
+            complain(f"There is no folder {given['workspace']} yet, so the run starts in a new, empty one.")
         progress = Progress()
         events = _start(store, given, earlier, progress)
         asks_nothing_new = earlier is not None and _asks_nothing_new(given, earlier)
         del earlier  # it holds the whole context in memory
         try:
-            _report(store, id, events, progress, as_json=given["json"])
+            with naming_the_next_step(store, id):
+                _report(store, id, events, progress, as_json=given["json"])
         except RunBusy:  # a finished run needs no folder to give its answer
             if not asks_nothing_new:
                 raise
@@ -267,7 +360,7 @@ def _start(store: Store, given: dict[str, Any], earlier: RunView | None, progres
 
     settings = settings_for(given, earlier)
     set_secrets(store, secrets_for(settings))
-    provider = Provider(settings["model"])
+    model = model_named(settings["model"])
     if earlier:
         bring_back_tools(store, earlier, given, settings)
     tools, assumptions = load_tools(settings.get("tools", []))
@@ -275,7 +368,7 @@ def _start(store: Store, given: dict[str, Any], earlier: RunView | None, progres
         tool.timeout = tool.timeout or settings.get("tool_timeout") or None
     make_agent = partial(
         agent_for(given, earlier),
-        provider,
+        model,
         store=store,
         system=read_system_prompt(given["system"]),
         shell="allow" if settings.get("allow_shell", is_sandboxed(given, earlier)) else "ask",
@@ -287,8 +380,8 @@ def _start(store: Store, given: dict[str, Any], earlier: RunView | None, progres
             raise UsageError("A sub-agent's commands would run outside the sandbox. Leave --delegate out.")
         tools.append(_delegate_tool(make_agent(tools=tools), given, settings, earlier))
     agent = make_agent(tools=tools)
-    if earlier is None:
-        provider.check_key()
+    if earlier is None and isinstance(model, Provider):
+        model.check_key()
     workspace = given["workspace"]
     if workspace is None and not earlier and not given.get("baseline"):
         workspace = "."
@@ -342,12 +435,13 @@ def _report(store: Store, id: str, events: Any, progress: Progress, *, as_json: 
             ending = progress.show(events)
     except (KeyboardInterrupt, SystemExit):
         if not storage_of(store).catalog.list_runs(id):
-            raise RunPaused(f"Run {id} was stopped before it began. Repeat the command to start it.") from None
+            raise RunPaused(f"Run {id} was stopped before it began. Next: {this_command()}") from None
         ending = []
-        stop = RunPaused(f"Run {id} was stopped, and is saved. Carry on with `waypost resume {id}`.")
+        stop = RunPaused(f"Run {id} was stopped, and is saved. {directions_of(store.read(id)).carry_on()}")
     holds = [event.call for event in ending if event.call]
     if holds:
-        stop = RunWaiting(id, holds, seq=store.read(id).seq)
+        view = store.read(id)
+        stop = RunWaiting(id, holds, seq=view.seq, _directions=directions_of(view))
         for hold in holds:
             say(f"{hold.status}: {spell_call(hold, 2000)}", error=True)
     elif ending and ending[0].kind == "paused":

@@ -12,6 +12,7 @@ import msgspec
 from waypost._base.errors import UsageError
 from waypost._base.secrets import registered
 from waypost._base.text import read_typed
+from waypost._cli.model_option import as_recorded
 from waypost._journal.extensions import COMMAND, SUBMITTED, WRAPPED, CommandSettings
 from waypost._runs.access import setup_of, storage_of
 from waypost._runs.api.store import Store
@@ -69,6 +70,8 @@ def settings_for(given: dict[str, Any], earlier: RunView | None) -> dict[str, An
     new = {name: given[name] for name in _RECORDED if given[name] not in (None, [])}
     for name in new.keys() & {"env_file", "archive"}:
         new[name] = os.path.abspath(new[name])
+    if "model" in new:
+        new["model"] = as_recorded(new["model"])
     if "tools" in new:
         new["tools"] = [os.path.abspath(file) for file in new["tools"]]
     recorded = COMMAND.of(setup_of(earlier)) if earlier else None

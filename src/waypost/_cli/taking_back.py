@@ -10,6 +10,7 @@ import typer
 
 from waypost._base.errors import MergeConflict, UsageError
 from waypost._base.text import name_some
+from waypost._cli import completion
 from waypost._cli.app import (
     JsonOption,
     Reference,
@@ -24,6 +25,7 @@ from waypost._cli.app import (
 )
 from waypost._cli.diff_text import file_lines, patch_lines
 from waypost._cli.log_text import spell_files, spell_turn
+from waypost._cli.next_step import command_in
 from waypost._cli.paging import Line, show
 from waypost._cli.settings import recorded_secrets
 from waypost._runs.access import set_secrets
@@ -39,7 +41,7 @@ _OUTPUT_LINES = 10
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Show what would change, and change nothing.")]
 Keep = Annotated[
     list[str] | None,
-    typer.Option(metavar="PATH", help="Leave this path as the folder has it, to settle a conflict. May be repeated."),
+    typer.Option(metavar="PATH", help="Leave this path as it is now, to settle a conflict. May be repeated."),
 ]
 
 
@@ -66,29 +68,49 @@ def restore(
     store: StoreOption = None,
     json: JsonOption = False,
 ) -> None:
-    """Put some files of a run's folder back as they were at a checkpoint. What that overwrites is saved first."""
+    """Put some files back as they were at a checkpoint.
+
+    The other files and the conversation stay. Whatever this overwrites is saved first.
+
+    Examples:
+        waypost restore fix@turn:1 src/parser.py
+    """
     id, at = split(reference)
     with _editing(store, id, as_json=json) as opened:
         edit = opened.restore(id, at, paths, dry_run=dry_run, seen=seen)
-    _report(edit, f"Restored from {reference}", dry_run=dry_run, as_json=json)
+    _report(opened, edit, f"Restored from {reference}", dry_run=dry_run, as_json=json)
 
 
 @app.command()
 def revert(
-    reference: Annotated[str, typer.Argument(metavar="ID@turn:N", help="Or ID@SEQ, for one checkpoint.")],
+    reference: Annotated[
+        str,
+        typer.Argument(
+            metavar="ID@turn:N",
+            help="The turn to take back. Or ID@SEQ, for one checkpoint.",
+            autocompletion=completion.checkpoints,
+        ),
+    ],
     keep: Keep = None,
     dry_run: DryRun = False,
     seen: SeenOption = None,
     store: StoreOption = None,
     json: JsonOption = False,
 ) -> None:
-    """Take back one turn's changes to files, keep the later ones, and tell the model."""
+    """Take back one turn's changes to files, and keep later ones.
+
+    The model is told of it. If a later change conflicts, nothing is changed.
+
+    Examples:
+        waypost revert fix@turn:2 --dry-run
+        waypost revert fix@turn:2
+    """
     id, at = split(reference)
     if at is None:
         raise UsageError(f"Say which turn to take back, as {id}@turn:N. `waypost log {id}` lists them.")
     with _editing(store, id, as_json=json) as opened:
         edit = opened.revert(id, at, keep=keep or (), dry_run=dry_run, seen=seen)
-    _report(edit, f"Reverted {reference}", dry_run=dry_run, as_json=json)
+    _report(opened, edit, f"Reverted {reference}", dry_run=dry_run, as_json=json)
     if str(at).isdecimal() and not (edit.files or edit.hidden or edit.skipped):
         say(f"{reference} is checkpoint {at}. For turn {at}, write {id}@turn:{at}.", error=True)
 
@@ -103,17 +125,25 @@ def apply(
     store: StoreOption = None,
     json: JsonOption = False,
 ) -> None:
-    """Merge a fork's changes, since it parted, into a folder. What that overwrites is saved first."""
+    """Merge a fork's changes into a folder.
+
+    It takes the changes made since the fork began. Whatever this overwrites is saved first. If a change conflicts,
+    nothing is changed.
+
+    Examples:
+        waypost apply try-2 --dry-run
+        waypost apply try-2 --to ../project
+    """
     with _editing(store, id, as_json=json) as opened:
         edit = opened.apply(id, to=to, keep=keep or (), dry_run=dry_run, seen=seen)
-    _report(edit, f"Applied {id}", dry_run=dry_run, as_json=json)
+    _report(opened, edit, f"Applied {id}", dry_run=dry_run, as_json=json)
 
 
-def _report(edit: FolderEdit, done: str, *, dry_run: bool, as_json: bool) -> None:
+def _report(store: Store, edit: FolderEdit, done: str, *, dry_run: bool, as_json: bool) -> None:
     if as_json:
         say_json(edit)
     else:
-        show(_edit_lines(edit, done, dry_run), may_page=dry_run)
+        show(_edit_lines(store, edit, done, dry_run), may_page=dry_run)
     if edit.conflicts:
         raise MergeConflict(edit.conflicts, edit.hunks)
 
@@ -126,7 +156,7 @@ def _hunk_lines(hunks: dict[str, str]) -> list[Line]:
     return lines
 
 
-def _edit_lines(edit: FolderEdit, done: str, dry_run: bool) -> list[Line]:
+def _edit_lines(store: Store, edit: FolderEdit, done: str, dry_run: bool) -> list[Line]:
     listed = file_lines(edit.files)
     if len(listed) > _MOST_LISTED and not dry_run:
         listed[_MOST_LISTED:] = [f"and {len(listed) - _MOST_LISTED} more"]
@@ -142,7 +172,8 @@ def _edit_lines(edit: FolderEdit, done: str, dry_run: bool) -> list[Line]:
         by_reason.setdefault(why, []).append(path)
     lines += [(f"Left alone, because {why}: {name_some(paths)}", "yellow") for why, paths in by_reason.items()]
     if edit.checkpoint:
-        lines.append((f"The files as they were are {edit.saved}. To undo: waypost revert {edit.checkpoint}", ""))
+        back = command_in(store, "revert", edit.checkpoint)
+        lines.append((f"The files as they were are {edit.saved}. To undo: {back}", ""))
     if dry_run and (patches := patch_lines(edit.files)):
         lines += [("", ""), *patches]
     return lines + _hunk_lines(edit.hunks)
@@ -152,16 +183,33 @@ def _edit_lines(edit: FolderEdit, done: str, dry_run: bool) -> list[Line]:
 def bisect(
     reference: Reference,
     command: Annotated[
-        list[str], typer.Argument(metavar="-- CMD...", help="It exits with 0 for good, 125 to skip a turn, else bad.")
+        list[str],
+        typer.Argument(
+            metavar="-- COMMAND...",
+            help="The test. It exits with 0 for good, 125 to skip a turn, and anything else for bad.",
+        ),
     ],
     good: Annotated[
-        str | None, typer.Option(metavar="turn:N", help="Where it passes; or a SEQ or label. Default: the start.")
+        str | None,
+        typer.Option(
+            metavar="turn:N",
+            help="A turn, SEQ or label at which the test passes. Default: the start.",
+            autocompletion=completion.places,
+        ),
     ] = None,
-    timeout: Annotated[float | None, typer.Option(metavar="SECONDS", help="A test that takes longer fails.")] = None,
+    timeout: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="Count a test that takes longer than this as bad.")
+    ] = None,
     store: StoreOption = None,
     json: JsonOption = False,
 ) -> None:
-    """Find the first turn after which a command fails. It runs on this machine, in a scratch copy of the files."""
+    """Find the first turn after which a command fails.
+
+    The command runs on this machine, in a scratch copy of the files.
+
+    Examples:
+        waypost bisect fix -- pytest -q
+    """
     id, at = split(reference)
     is_shell_line = len(command) == 1 and " " in command[0]
     with open_store(store) as opened:
@@ -176,10 +224,10 @@ def bisect(
     if json:
         say_json(found)
     else:
-        show(_bisection_lines(id, found), may_page=False)
+        show(_bisection_lines(opened, id, found), may_page=False)
 
 
-def _bisection_lines(id: str, found: Bisection) -> list[Line]:
+def _bisection_lines(store: Store, id: str, found: Bisection) -> list[Line]:
     step = found.step
     if step.kind == "turn":
         culprit = f"turn {found.turn}"
@@ -193,5 +241,6 @@ def _bisection_lines(id: str, found: Bisection) -> list[Line]:
     if found.untested:
         turns = name_some(list(map(str, found.untested)))
         lines.append((f"The cause may also be in turn {turns}, which could not be tested.", "yellow"))
-    lines.append((f"To see it: waypost diff {reference}    To take it back: waypost revert {reference}", ""))
+    lines.append((f"To see it: {command_in(store, 'diff', reference)}", ""))
+    lines.append((f"To take it back: {command_in(store, 'revert', reference)}", ""))
     return lines

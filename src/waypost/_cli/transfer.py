@@ -57,19 +57,31 @@ def export(
             "--output",
             "-o",
             metavar="FILE",
-            help="Default: ID.waypost for an archive, the workspace's repository for git, else standard output.",
+            help="Where to write. Default: ID.waypost for an archive, the workspace's repository for git, and "
+            "otherwise standard output.",
         ),
     ] = None,
     format: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help=f"{ARCHIVE} (the default for ID), {GIT}, {', '.join(TEXT_FORMATS)}."),
+        typer.Option(metavar="NAME", help=f"One of {ARCHIVE} (the default for ID), {GIT}, {', '.join(TEXT_FORMATS)}."),
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Overwrite the file or the branch.")] = False,
-    branch: Annotated[str | None, typer.Option(metavar="NAME", help="For git. Default: waypost/ID.")] = None,
+    branch: Annotated[
+        str | None, typer.Option(metavar="NAME", help="With --format git: the branch to write. Default: waypost/ID.")
+    ] = None,
     store: StoreOption = None,
     json: Annotated[bool, typer.Option("--json", help="As --format json, which is the default for ID@SEQ.")] = False,
 ) -> None:
-    """Write a whole run as one portable file, one checkpoint as plain JSON, or its history as git, ATIF or chat."""
+    """Write a run to a file, or to a git branch.
+
+    An archive is the whole run, for `waypost import`. json is one checkpoint. git is the history of the files, as
+    commits. atif and chat are transcripts for other tools.
+
+    Examples:
+        waypost export fix --out fix.waypost
+        waypost export fix --format git
+        waypost export fix --format atif --out trajectory.json
+    """
     from waypost._upkeep.transfer import new_file
 
     id, at = split(reference)
@@ -126,18 +138,30 @@ def import_(
         str, typer.Argument(metavar="FILE|DIR", help="An export, another agent's transcript, or a folder of those.")
     ],
     id: Annotated[
-        str | None, typer.Option("--id", metavar="ID", help="Default: the id in an export, else the file's name.")
+        str | None,
+        typer.Option(
+            "--id", metavar="ID", help="The new run's id. Default: the id in an export, else the file's name."
+        ),
     ] = None,
     max_size: Annotated[
-        int | None, typer.Option(min=1, metavar="MB", help="The limit on an archive and on each snapshot: 16384.")
+        int | None,
+        typer.Option(
+            min=1, metavar="MB", help="Refuse an archive or a snapshot that is larger than this. Default: 16384."
+        ),
     ] = None,
     store: StoreOption = None,
     json: JsonOption = False,
 ) -> None:
-    """Add an exported run or another agent's transcript, and print its id. It brings no folder, tools or approvals.
+    """Add an exported run, or another agent's transcript.
 
-    A folder is searched for transcripts at any depth. Those that the store has are skipped, and one that has grown
-    is brought up to date. The exit code is 1 if any could not be read.
+    It prints the new run's id. An import brings no workspace, tools or approvals.
+
+    A folder is searched for transcripts at any depth. Those that the store has are skipped, and one that has grown is
+    brought up to date. The exit code is 1 if any could not be read.
+
+    Examples:
+        waypost import fix.waypost --id fix-again
+        waypost import ~/.codex/sessions
     """
     from waypost._formats.sources import events_of
 

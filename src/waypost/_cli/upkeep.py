@@ -12,6 +12,7 @@ import typer
 
 from waypost._base.errors import StoreDamaged, UsageError
 from waypost._base.text import name_some, spell_bytes
+from waypost._cli import completion
 from waypost._cli.app import (
     JsonOption,
     RunId,
@@ -24,12 +25,16 @@ from waypost._cli.app import (
     say_json,
     say_table,
 )
+from waypost._cli.next_step import command_in
 from waypost._runs.access import storage_of
 from waypost._runs.api.store import Store
 from waypost._runs.api.upkeep import locate
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
-AnyRun = Annotated[str | None, typer.Argument(metavar="[ID]", help="Default: every run.")]
+AnyRun = Annotated[
+    str | None,
+    typer.Argument(metavar="[ID]", help="Only this run. Default: every run.", autocompletion=completion.runs),
+]
 
 
 def _ranges(seqs: list[int]) -> str:
@@ -39,7 +44,13 @@ def _ranges(seqs: list[int]) -> str:
 
 @app.command()
 def size(id: AnyRun = None, store: StoreOption = None, json: JsonOption = False) -> None:
-    """Show how much of the store each run takes. UNSHARED is the part of FILES that deleting it would free."""
+    """Show how much of the store each run takes.
+
+    Runs share equal content. UNSHARED is the part of FILES that deleting the run would free.
+
+    Examples:
+        waypost size
+    """
     with open_store(store) as opened:
         if id is not None:
             locate(opened, id, None)
@@ -71,14 +82,28 @@ def _age(text: str) -> timedelta:
 @app.command()
 def prune(
     id: AnyRun = None,
-    keep_last: Annotated[int | None, typer.Option(min=1, metavar="N", help="Keep each run's last N.")] = None,
-    keep_labelled: Annotated[bool, typer.Option("--keep-labelled", help="Keep those with a label.")] = False,
-    keep_within: Annotated[str | None, typer.Option(metavar="AGE", help="Keep those younger than, say, 7d.")] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="List them, and change nothing.")] = False,
+    keep_last: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Keep each run's last N checkpoints.")
+    ] = None,
+    keep_labelled: Annotated[
+        bool, typer.Option("--keep-labelled", help="Keep the checkpoints that have a label.")
+    ] = False,
+    keep_within: Annotated[
+        str | None, typer.Option(metavar="AGE", help="Keep the checkpoints younger than this, such as 12h or 7d.")
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="List what would be pruned, and change nothing.")] = False,
     store: StoreOption = None,
     json: JsonOption = False,
 ) -> None:
-    """Give up the restore points that no --keep rule keeps. Messages and effects stay; `gc` frees the space."""
+    """Give up old checkpoints, to save space.
+
+    A checkpoint that no --keep option keeps can no longer be rewound to or forked. Its messages and effects stay.
+    `waypost gc` then frees the space.
+
+    Examples:
+        waypost prune --keep-last 20 --keep-within 7d --dry-run
+        waypost prune fix --keep-last 5
+    """
     within = None if keep_within is None else _age(keep_within)
     with open_store(store) as opened:
         dropped = opened.prune(
@@ -88,20 +113,26 @@ def prune(
         say_json(dropped)
         return
     for name, seqs in dropped.items():
-        say(f"{name}: {'would drop' if dry_run else 'dropped'} {_ranges(seqs)}")
+        say(f"{name}: {'would prune' if dry_run else 'pruned'} {_ranges(seqs)}")
     if not dropped:
-        say("Nothing to drop.")
+        say("Nothing to prune.")
     elif not dry_run:
         say("`waypost gc` frees the space.")
 
 
 @app.command()
 def delete(id: RunId, yes: YesOption = False, store: StoreOption = None) -> None:
-    """Delete a run. Its forks, and any folder of yours, stay. `gc` then erases its content."""
+    """Delete a run.
+
+    Its children go with it. Its forks, and any folder of yours, stay. `waypost gc` then erases its content.
+
+    Examples:
+        waypost delete other --yes
+    """
     with open_store(store) as opened:
         run, _ = locate(opened, id, None)
         descendants = [tie.id for tie in storage_of(opened).catalog.children.descendants(run.number) if tie.id]
-        too = f", with its descendants {name_some(descendants)}" if descendants else ""
+        too = f", with its children {name_some(descendants)}" if descendants else ""
         confirm(f"Delete run {id} and its checkpoints{too}?", yes)
         opened.delete(id)
     say(f"Deleted {id}. `waypost gc` erases its content and frees the space.")
@@ -109,7 +140,13 @@ def delete(id: RunId, yes: YesOption = False, store: StoreOption = None) -> None
 
 @app.command()
 def gc(store: StoreOption = None, json: JsonOption = False) -> None:
-    """Erase what no run needs, and return its space to the disk. Safe beside live runs."""
+    """Erase what no run needs, and free the disk space.
+
+    It is safe while runs are running.
+
+    Examples:
+        waypost gc
+    """
     with open_store(store) as opened:
         done = opened.gc()
     for id in done.expired:
@@ -125,7 +162,13 @@ def gc(store: StoreOption = None, json: JsonOption = False) -> None:
 
 @app.command()
 def verify(store: StoreOption = None, json: JsonOption = False) -> None:
-    """Check every checksum and link, and name what is damaged and the last good checkpoint."""
+    """Check the store for damage.
+
+    It checks every checksum and link. It names what is damaged, and each damaged run's last good checkpoint.
+
+    Examples:
+        waypost verify
+    """
     with contextlib.suppress(StoreDamaged):  # damage that stops a restore from being finished is reported below
         open_store(store).close()
     try:
@@ -148,6 +191,7 @@ def verify(store: StoreOption = None, json: JsonOption = False) -> None:
             if seq is None:
                 say(f"{id} has no good checkpoint left.")
             else:
-                say(f"The last good checkpoint of {id} is {seq}. Next: waypost fork {id}@{seq} --id NEW")
+                fork = command_in(opened, "fork", f"{id}@{seq}", options=["--id", "NEW"])
+                say(f"The last good checkpoint of {id} is {seq}. Next: {fork}")
     if not verdict.ok:
         raise StoreDamaged("The store is damaged. Fork from the last good checkpoints, or restore a backup.")

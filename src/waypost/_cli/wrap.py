@@ -14,6 +14,7 @@ from waypost._cli.running import (
     Deadline,
     Differences,
     EnvFile,
+    IdToStart,
     MaxCost,
     MaxTokens,
     MaxTurns,
@@ -21,6 +22,7 @@ from waypost._cli.running import (
     Replay,
     Secret,
     Wait,
+    Workspace,
 )
 from waypost._cli.wrapped_run import start_wrapped
 
@@ -28,19 +30,31 @@ from waypost._cli.wrapped_run import start_wrapped
 @app.command(context_settings={"allow_interspersed_args": False})
 def wrap(
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="The agent, as you would start it.")],
-    id: Annotated[str | None, typer.Option("--id", metavar="ID", help="An existing id carries that run on.")] = None,
-    workspace: Annotated[
-        str | None, typer.Option(metavar="DIR", help="Default: the run's last folder; for a new run, this one.")
-    ] = None,
+    id: IdToStart = None,
+    workspace: Workspace = None,
     profile: Annotated[
-        str | None, typer.Option(metavar="NAME|FILE", help="claude, codex, none or your own. Default: by the program.")
+        str | None,
+        typer.Option(
+            metavar="NAME|FILE",
+            help="How to resume this agent: claude, codex, none, or a file of your own. Default: chosen by the "
+            "program's name.",
+        ),
     ] = None,
     sandbox: Annotated[
-        bool | None, typer.Option("--sandbox/--no-sandbox", help="No network but the gateway, and no key inside.")
+        bool | None,
+        typer.Option(
+            "--sandbox/--no-sandbox",
+            help="Run the agent in a sandbox, which has no key and reaches only the model's provider.",
+        ),
     ] = None,
     mount: Mounts = None,
-    env: Annotated[list[str] | None, typer.Option(metavar="NAME", help="With --sandbox: pass this variable.")] = None,
-    rule: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="Pin a rule, and tell the agent.")] = None,
+    env: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="With --sandbox: pass this environment variable in. May be repeated."),
+    ] = None,
+    rule: Annotated[
+        list[str] | None, typer.Option(metavar="TEXT", help="Pin a rule, and tell the agent. May be repeated.")
+    ] = None,
     replay: Replay = None,
     max_turns: MaxTurns = None,
     max_tokens: MaxTokens = None,
@@ -52,7 +66,15 @@ def wrap(
     wait: Wait = 0,
     store: StoreOption = None,
 ) -> None:
-    """Run Claude Code, Codex or any agent, with a checkpoint of its conversation and files at every step."""
+    """Run Claude Code, Codex or any agent, and checkpoint each step.
+
+    Each checkpoint holds the agent's conversation and the workspace, so you can resume, rewind and fork it. Put
+    waypost's options before `--`, and the agent's command after it.
+
+    Examples:
+        waypost wrap --id fix -- claude -p "Make the tests pass."
+        waypost wrap --max-turns 50 -- codex exec "Make the tests pass."
+    """
     given = dict(locals())
     given["id"] = id if id is not None else f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
     with open_store(store) as opened:

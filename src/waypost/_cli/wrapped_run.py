@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 import typer
 
-from waypost._base.errors import RunPaused, UsageError
+from waypost._base.errors import UsageError
 from waypost._cli.app import complain, say, say_json, spell_cost
+from waypost._cli.next_step import directions_of, naming_the_next_step
 from waypost._cli.settings import secrets_for
 from waypost._journal.extensions import WRAPPED, WrapSettings
 from waypost._journal.notes import AgentSession, Exchanged
@@ -62,10 +63,8 @@ def start_wrapped(store: Store, earlier: RunView | None, given: dict[str, Any]) 
     )
     was_done = earlier is not None and earlier.status == "done"
     del earlier  # it holds the whole context in memory
-    try:
+    with naming_the_next_step(store, id):
         ending = run_agent(store, order, was_done=was_done, on_start=_say_start)
-    except RunPaused as paused:
-        raise RunPaused(f"{paused} Next: waypost resume {shlex.quote(id)}") from None
     view = store.read(id)
     if given.get("json"):
         from waypost._cli.run_status import summary
@@ -90,6 +89,8 @@ def _settings(earlier: RunView | None, given: dict[str, Any]) -> WrapSettings:
         new["profile"] = os.path.abspath(new["profile"])
     if command := given.get("command"):
         _check_same_program(given["id"], recorded, command)
+        if earlier and recorded and not given["workspace"]:
+            _check_same_project(earlier, recorded["folder"])
         folder = given["workspace"] or (earlier and earlier.workspace) or "."
         new |= {"command": command, "folder": os.path.realpath(os.path.expanduser(folder))}
     settings = recorded | new
@@ -102,6 +103,20 @@ def _settings(earlier: RunView | None, given: dict[str, Any]) -> WrapSettings:
 def _has_passed_gateway(view: RunView) -> bool:
     """An export leaves the command out, since an import must not bring a program to run."""
     return any(note.kind in (AgentSession.KIND, Exchanged.KIND) for note in fold_of(view).notes)
+
+
+def _check_same_project(earlier: RunView, first_folder: str) -> None:
+    """An id that is used again in another project would set the agent to work on the first one's files."""
+    if earlier.workspace is None or not os.path.isdir(earlier.workspace):  # it may have been moved here
+        return
+    here = Path.cwd()
+    for folder in (Path(earlier.workspace), Path(first_folder)):  # they differ for a fork
+        if here.is_relative_to(folder) or folder.is_relative_to(here):
+            return
+    raise UsageError(
+        f"Run {earlier.id} exists, and works in {earlier.workspace}. To work here, choose another --id. "
+        f"To carry that run on, add --workspace {shlex.quote(str(earlier.workspace))}."
+    )
 
 
 def _check_same_program(id: str, recorded: dict[str, Any], command: list[str]) -> None:
@@ -137,9 +152,12 @@ def _last_line(view: RunView, ending: Ending) -> str:
     progress = fold_of(view).progress
     cost = spell_cost(progress.cost_with_children if view.cost is not None else None)
     turns = "1 turn" if view.turn == 1 else f"{view.turn} turns"
-    id = shlex.quote(view.id)
-    next_steps = [f"waypost log {id}"]
-    if ending.can_resume or view.status != "done":
-        next_steps.append(f"waypost resume {id}")
     state = {"done": "is done", "failed": "has failed"}.get(view.status, f"is {view.status}")
-    return f"Run {view.id} {state} after {turns}{f' and {cost}' if cost else ''}. Next: {', or '.join(next_steps)}"
+    ended = f"Run {view.id} {state} after {turns}{f' and {cost}' if cost else ''}."
+    directions = directions_of(view)
+    log = directions.command("log", view.id)
+    if view.status != "done":
+        return f"{ended} `{log}` lists what it did. {directions.carry_on()}"
+    if ending.can_resume:
+        return f"{ended} `{directions.command('resume', view.id)}` carries it on. Next: {log}"
+    return f"{ended} Next: {log}"

@@ -11,7 +11,7 @@ from collections.abc import Callable, Generator, Sequence
 from typing import TYPE_CHECKING, Any, Unpack
 
 from waypost._agent.agent import Agent
-from waypost._base.errors import UsageError, WaypostError
+from waypost._base.errors import UsageError, WaypostError, install_advice
 from waypost._fleet.orders import Order, check_order, checked_settings, record_order
 from waypost._runs.access import storage_of
 from waypost._runs.api.store import Store
@@ -46,7 +46,7 @@ class Fleet:
         try:
             from waypost._fleet.connection import Temporal
         except ImportError:
-            raise UsageError("A fleet needs temporalio. Install waypost[postgres,temporal].") from None
+            raise UsageError(f"A fleet needs temporalio. {install_advice('postgres,temporal')}") from None
         self._store = store
         self._storage = storage_of(store)
         self._temporal = Temporal(temporal)
@@ -79,6 +79,9 @@ class Fleet:
         """Have a worker carry the run on, after creating it if it is new. Repeating the call adds nothing.
 
         Args:
+            id: The run's id.
+            goal: A new run's first user message.
+            system: The system prompt.
             workspace: The files that a new run starts with. The folder itself is never changed.
             baseline: Makes a new run an episode, which starts from this baseline of the store.
             rules: To pin: no handover cuts or rewords them.
@@ -87,6 +90,8 @@ class Fleet:
             model: Recorded for the workers to choose their agent by, as `waypost worker` does.
             max_turns: As `max_tokens`, a limit over the run's whole life, at which it pauses; 0 lifts it.
             max_cost: The same, in US dollars. A worker fails the run if its model has no known price.
+            context_window: The model's window in tokens, if the workers do not know it.
+            handover_turns: Hand over after this many turns in one context; 0 for never.
         """
         order = Order(
             goal=goal,
@@ -99,6 +104,9 @@ class Fleet:
             settings=checked_settings(model, max_turns, max_tokens, max_cost, context_window, handover_turns),
         )
         check_order(id, order)
+        self._submit(id, order)
+
+    def _submit(self, id: str, order: Order) -> None:
         self._temporal.call(lambda client: client.service_client.check_health())  # fail before anything is changed
         self._dispatch(record_order(self._store, id, order))
 
@@ -137,7 +145,10 @@ class Fleet:
         return self._temporal.call(ask)
 
     def wait(self, id: str, *, timeout: float | None = None) -> RunView:
-        """The run, once the workers can take it no further. Its `status` says why."""
+        """The run `id`, once the workers can take it no further. Its `status` says why.
+
+        Raises `WaypostError` if that takes more than `timeout` seconds.
+        """
         run = self._storage.catalog.find(check_id(id))
         give_up = None if timeout is None else time.monotonic() + timeout
         while self._will_go_on(run):
@@ -156,7 +167,7 @@ class Fleet:
         return self._is_with_workers(run)
 
     def cancel(self, id: str) -> bool:
-        """Take the run from the workers: it pauses at its next checkpoint. False if they did not have it."""
+        """Take the run `id` from the workers: it pauses at its next checkpoint. False if they did not have it."""
         from waypost._fleet.workflows import CANCEL
 
         run = self._storage.catalog.find(check_id(id))

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 from msgspec import Struct
-from msgspec.structs import asdict
 
 from waypost._agent.models import Provider
 from waypost._base.errors import RunBusy, RunNotFound, UsageError
@@ -40,12 +39,6 @@ class Order(Struct, frozen=True, kw_only=True):
     message: str | None
     message_key: str | None
     settings: CommandSettings
-
-    def as_arguments(self) -> dict[str, Any]:
-        """For `Fleet.submit`."""
-        arguments = asdict(self)
-        del arguments["settings"]
-        return arguments | self.settings
 
 
 def checked_settings(

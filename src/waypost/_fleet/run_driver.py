@@ -115,6 +115,8 @@ class RunDriver:
             if "cancel" in self._inbox.kinds(number):
                 record_cancel(self._store, id)
                 return OVER
+            if self._has_woken_only_to_look(number):
+                return self._sleep_until_next_look(number)
             with serving(self._storage, id, Stint(retries=False)):
                 self._drive(id, number, stop, opened)
         except (RunWaiting, RunPaused):
@@ -137,8 +139,18 @@ class RunDriver:
 
         if not self._wakeups.add(number, seq, self._queue, workflow, has_news):
             return AGAIN
-        wake_at = outlook(self._storage, number).wake_at
-        return ASLEEP if wake_at is None else asleep_for(max(wake_at - self._storage.now(), 0))
+        return self._sleep_until_next_look(number)
+
+    def _has_woken_only_to_look(self, number: int) -> bool:
+        """True if its workflow's timer was for a call in doubt, and that is still in doubt."""
+        if not self._wakeups.is_asleep(number):
+            return False
+        seen = outlook(self._storage, number)
+        return seen.look_at != seen.wake_at and not seen.is_due
+
+    def _sleep_until_next_look(self, number: int) -> str:
+        look_at = outlook(self._storage, number).look_at
+        return ASLEEP if look_at is None else asleep_for(max(look_at - self._storage.now(), 0))
 
     def handle(self, id: str) -> None:
         """The same, as a handler for the embedded worker."""
