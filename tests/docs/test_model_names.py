@@ -12,7 +12,7 @@ from anthropic.resources.messages.messages import DEPRECATED_MODELS
 from pydantic_ai.providers._model_deprecations import ANTHROPIC_MODEL_DEPRECATIONS, OPENAI_MODEL_DEPRECATIONS
 
 ROOT = Path(__file__).parents[2]
-PLACES = ("README.md", "docs/*.md", "examples/**/*.py", "examples/**/*.md", "examples/**/*.toml", "src/**/*.py")
+PLACES = ("README.md", "docs/**/*.md", "examples/**/*.py", "examples/**/*.md", "examples/**/*.toml", "src/**/*.py")
 NAME = re.compile(r"\b(?:claude-(?:\d|opus|sonnet|haiku|instant|[a-z]+-\d)|gpt-\d|(?<=[\"':])o\d\b)(?:[\w.-]*\w)?")
 NOT_MODELS = {"gpt-4o-airline"}  # a set of transcripts that a benchmark replays
 RETIRING = {*DEPRECATED_MODELS, *ANTHROPIC_MODEL_DEPRECATIONS, *OPENAI_MODEL_DEPRECATIONS}

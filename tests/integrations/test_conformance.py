@@ -142,7 +142,7 @@ def test_a_holds_hint_is_tied_to_the_checkpoint_that_it_waits_at(drive, model, s
     for _ in range(2):
         with pytest.raises(waypost.RunWaiting) as waiting:
             drive(pay, effects={"pay": {"approve": True}})
-        assert f"--seen {store.read(RUN).seq} " in str(waiting.value)
+        assert f"--seen {store.read(RUN).seq}\n" in str(waiting.value)
     store.approve(RUN, waiting.value.holds[0].id, seen=waiting.value.seq)
 
 

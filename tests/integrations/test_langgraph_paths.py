@@ -2,7 +2,6 @@
 
 import asyncio
 import pickle
-import re
 import sys
 import threading
 from pathlib import Path
@@ -25,6 +24,7 @@ from langgraph.types import RetryPolicy
 from pydantic import TypeAdapter
 
 import waypost
+from support.named_blocks import files
 from support.server import Failure
 from support.tools import wait_until
 from waypost.integrations import current_call
@@ -311,12 +311,8 @@ def test_a_cancel_stands_though_the_saver_has_let_the_run_go_during_a_slow_node(
 
 def deep_agent(saver, bank):
     """The one that the manual builds."""
-    manual = (Path(__file__).parents[2] / "docs" / "integrations.md").read_text()
-    (snippet,) = [code for code in re.findall(r"```py\n(.*?)```", manual, re.S) if "create_deep_agent" in code]
-    names = {"WaypostMiddleware": WaypostMiddleware, "saver": saver, "tools": [bank.pay]}
-    names["model"] = init_chat_model("openai:m")
-    exec(snippet, names)
-    return names["agent"]
+    exec(files("langgraph")["deep.py"], names := {})
+    return names["make_agent"](init_chat_model("openai:m"), [bank.pay], saver)
 
 
 def delegate_and_pay(prompt):
@@ -507,4 +503,4 @@ def test_a_decision_on_a_thread_does_not_suggest_resume(cli, saver):
     hold = hold_of(graph_of(saver, Bank(TimeoutError()).pay), GO)
     saver.close()
     said = cli("resolve", "t", hold.id, "--done", "paid").stdout
-    assert "driven by langgraph" in said and "waypost resume" not in said
+    assert said.endswith("start your program again.\n") and "waypost resume" not in said

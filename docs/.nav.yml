@@ -1,0 +1,61 @@
+nav:
+  - index.md
+  - install.md
+  - tutorial.md
+  - concepts.md
+  - glossary.md
+  - Run an agent:
+      - wrap.md
+      - agent.md
+      - runs.md
+      - effects.md
+      - models.md
+      - replies.md
+      - workspace.md
+      - handover.md
+  - Keep your framework:
+      - integrations.md
+      - langgraph.md
+      - openai-agents.md
+      - pydantic-ai.md
+      - claude-agent.md
+      - mcp.md
+      - opentelemetry.md
+  - See and take back:
+      - history.md
+      - rewind.md
+      - viewer.md
+      - importing.md
+  - Build a service:
+      - waiting.md
+      - children.md
+      - serving.md
+      - crashtest.md
+      - fleet.md
+      - capacity.md
+  - Sandboxes and evaluations:
+      - episodes.md
+      - runtimes.md
+      - runloop.md
+      - adding-a-runtime.md
+      - evaluations.md
+      - verifiers.md
+      - harbor.md
+      - training.md
+      - inspect.md
+  - Look after a store:
+      - upkeep.md
+      - upgrading.md
+  - Reference:
+      - reference/commands.md
+      - reference.md
+      - Python API:
+          - reference/api.md
+          - reference/api-*.md
+      - benchmarks.md
+      - storage-format.md
+  - Details:
+      - details/*.md
+  - Contribute:
+      - architecture.md
+      - testing-waypost.md
