@@ -21,10 +21,11 @@ def test_a_seed_tells_the_same_story_again(cli):
     assert first == second and len(first) > 25
 
 
-@pytest.mark.parametrize(
-    "part",
-    ["log", "database", "pack", "packs-folder", "store-folder", "parent-folder", "export", "export-folder", "fence"],
-)
+FILES = ["log", "database", "pack", "export"]
+FOLDERS = ["packs-folder", "locks-folder", "store-folder", "parent-folder", "export-folder"]
+
+
+@pytest.mark.parametrize("part", [*FILES, *FOLDERS, "fence"])
 def test_it_notices_what_is_taken_away(cli, part):
     complaint = cli("--without", part, "--faults", 1000, program=SIMULATOR, code=1).stderr
     assert "BROKEN" in complaint and "--seed" in complaint

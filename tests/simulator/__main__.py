@@ -63,6 +63,8 @@ def live_one_life(seed, without, counts, story):
                 counts[fault] += 1
                 left -= 1
                 model.check(workload.store)
+            if fault == "power cut":
+                model.check_restart(workload.store)
         if not model.broken:
             finish(workload, model)
         for run in workload.store.runs() if model.broken else ():

@@ -23,6 +23,7 @@ SYNCS = {
     "database": lambda path: path.endswith("waypost.db"),
     "pack": lambda path: "/packs/" in path,
     "packs-folder": lambda path: path.endswith("/packs"),
+    "locks-folder": lambda path: path.endswith("/locks"),
     "store-folder": lambda path: path.endswith("/store"),
     "parent-folder": lambda path: path.endswith("/home"),
     "export": lambda path: "/exports/" in path,

@@ -68,6 +68,13 @@ class Model:
         for path, content in self.exports.items():
             self.expect(path.exists() and path.read_bytes() == content, f"the export {path.name} is lost")
 
+    def check_restart(self, store):
+        """No owner has outlived the power, so none may keep its run until the lease lapses."""
+        storage = store._storage
+        for run in store.runs():
+            is_owned = storage.leases.is_owned(storage.catalog.find(run.id).number)
+            self.expect(not is_owned, f"{run.id} is kept by an owner from before the power cut")
+
     def _check_checkpoints(self, store):
         catalog = store._storage.catalog
         for id, (seq, time, kind) in self.heads.items():

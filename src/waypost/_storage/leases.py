@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 from waypost._base.errors import RunBusy, WaypostError
-from waypost._base.machine import host_name
+from waypost._base.machine import host_name, sync_folder
 from waypost._storage.database import Database, placeholders
 from waypost._storage.folder import disk_error
 
@@ -67,17 +67,28 @@ class Presence:
         with self._lock:
             if self._descriptor is None:
                 try:
-                    self.folder.mkdir(0o700, exist_ok=True)
-                    # Locked before it has its name, or it would look dead for an instant.
-                    descriptor = os.open(self.folder / f"{self.id}.new", os.O_CREAT | os.O_WRONLY, 0o600)
-                    fcntl.flock(descriptor, fcntl.LOCK_EX)
-                    os.rename(self.folder / f"{self.id}.new", self.folder / self.id)
+                    descriptor = self._make_file()
                 except OSError as error:
                     raise disk_error(error, self.folder.parent) from None
                 self._descriptor = descriptor
                 self._let_go = weakref.finalize(self, _withdraw, descriptor, self.folder / self.id)
                 self._let_go.atexit = False  # then the file stays, as proof of death
         return self.id
+
+    def _make_file(self) -> int:
+        self.folder.mkdir(0o700, exist_ok=True)
+        # Locked before it has its name, or it would look dead for an instant.
+        descriptor = os.open(self.folder / f"{self.id}.new", os.O_CREAT | os.O_WRONLY, 0o600)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            os.rename(self.folder / f"{self.id}.new", self.folder / self.id)
+            # If a power cut took the file and spared a lease, nothing would prove its holder dead.
+            sync_folder(self.folder)
+            sync_folder(self.folder.parent)
+        except BaseException:
+            os.close(descriptor)
+            raise
+        return descriptor
 
     def is_dead(self, holder: str) -> bool:
         """True only on proof. A holder with no file here may live on another machine."""
