@@ -137,7 +137,8 @@ class TestShell:
             agent.run("r")
         assert not (workspace / "made").exists()
         store.approve("r", events[-1].call.id)
-        assert agent.run("r").files() == ["made"]
+        assert "notice" not in [event.kind for event in agent.stream("r")]
+        assert store.read("r").files() == ["made"]
 
     def test_a_background_process_lasts_for_the_run_and_is_reported_gone(self, store, workspace):
         model = calling(

@@ -137,6 +137,7 @@ NEW = ("run", "Go.", "--model", "openai:m", "--workspace", "workspace")
         ((*NEW, "--secret", "NOT_SET"), 2, "NOT_SET"),
         ((*NEW, "--checkpoint", "often"), 2, "no policy 'often'"),
         ((*NEW, "--store", "empty.py"), 1, "Cannot write to the store"),
+        (("resume", "old"), 2, "To carry on, start your program again."),
         (("resume", "absent"), 2, "no run absent"),
         (("show", "old@9"), 2, "no checkpoint"),
         (("resolve", "old", "x"), 2, "exactly one decision"),

@@ -120,6 +120,16 @@ def test_the_costs_of_the_turns_add_up(store):
     assert second == pytest.approx(3 * first) and first + second == pytest.approx(store.read("r").cost)
 
 
+def test_the_logs_total_tells_what_the_rewound_turns_cost(store, cli):
+    with store.run("r", goal="Go.") as run:
+        for tokens in (100_000, 100_000, 400_000):
+            run.append(response("openai", "Hm.", model="gpt-4o", tokens=(tokens, 0)))
+            run.send("More.")
+    assert cli("log", "r").stdout.endswith("These 3 turns cost $1.50.\n")
+    store.rewind("r", "turn:2")
+    assert cli("log", "r").stdout.endswith("These 2 turns cost $0.5000, and those that were rewound $1.00.\n")
+
+
 def test_the_commands(cli, store, project, work):
     work("sed -i 's/^2$/two/' n; touch x.o", "mv n m; printf '\\0' > bin; echo '\x1b[2J' > esc")
     log = cli("log", "r", "-p", "-n", "1", "--", "esc").stdout

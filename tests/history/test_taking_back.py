@@ -175,6 +175,12 @@ def test_what_a_person_changed_after_a_kill_is_not_the_turns(cli, store, project
     assert (project / "mine").exists() and not (project / "half").exists()
 
 
+def test_a_dry_run_with_conflicts_alone_does_not_say_that_there_is_nothing_to_change(cli, project, work):
+    work(edit(2, "a"), "sed -i s/a/b/ n")
+    said = cli("revert", "r@turn:1", "--dry-run", code=1).stdout
+    assert said.startswith(f"Every change to {project} has a conflict.\nConflict in n:")
+
+
 def test_apply_to_a_folder_of_no_run_saves_it_in_a_new_one(store, project, work, tmp_path, caplog):
     git(tmp_path, "clone", "-q", project, "clone")
     clone = tmp_path / "clone"

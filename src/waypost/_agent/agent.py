@@ -209,7 +209,7 @@ class Agent:
             loop.review_last_reply()
             with self._runtime(run) as runtime:
                 yield from self._instruct(run)
-                if runtime and self._shell == "ask" and run.answer is None:
+                if runtime and self._shell == "ask" and not run.turn:
                     yield Event("notice", _SHELL_NOTICE)
                 yield from loop.events(self._tools_for(run, runtime))
         yield Event("done", run.answer or "", run.turn)

@@ -63,7 +63,7 @@ class MergeConflict(WaypostError):
         return (
             f"Nothing was changed, because of conflicts in {', '.join(named[:40])}{more}. "
             "Make each of those as you want it, and run this again with --keep PATH for each. "
-            "`waypost cat ID@SEQ PATH` prints the other side's file."
+            "`waypost cat ID@turn:N PATH` prints a file as that turn left it."
         )
 
 

@@ -167,7 +167,7 @@ def fork(
     """Start new runs from a checkpoint, and print their ids.
 
     A fork has the conversation, state and files of that checkpoint, in a workspace of its own. The first run stays as
-    it is.
+    it is. Without --workspace the folder is in the store, and `waypost show` gives its path.
 
     Examples:
         waypost fork fix@turn:2 --id other --workspace ../other

@@ -38,7 +38,10 @@ def total_lines(turns: list[Turn]) -> list[Line]:
     costs = [turn.cost for turn in turns if turn.kind == "turn"]
     if len(costs) < 2 or None in costs:
         return []
-    return [(f"These {len(costs)} turns cost {spell_cost(round(sum(filter(None, costs)), 9))}.", "dim")]
+    total = f"These {len(costs)} turns cost {spell_cost(round(sum(filter(None, costs)), 9))}"
+    if rewound := sum(turn.cost or 0 for turn in turns if turn.kind == "rewind"):
+        total += f", and those that were rewound {spell_cost(round(rewound, 9))}"
+    return [(f"{total}.", "dim")]
 
 
 def spell_turn(turn: Turn) -> str:

@@ -13,6 +13,7 @@ from waypost._base.errors import UsageError
 from waypost._base.secrets import registered
 from waypost._base.text import read_typed
 from waypost._cli.model_option import as_recorded
+from waypost._cli.next_step import directions_of
 from waypost._journal.extensions import COMMAND, SUBMITTED, WRAPPED, CommandSettings
 from waypost._runs.access import setup_of, storage_of
 from waypost._runs.api.store import Store
@@ -76,12 +77,24 @@ def settings_for(given: dict[str, Any], earlier: RunView | None) -> dict[str, An
         new["tools"] = [os.path.abspath(file) for file in new["tools"]]
     recorded = COMMAND.of(setup_of(earlier)) if earlier else None
     settings: dict[str, Any] = {**(recorded or {}), **new}
-    if "model" not in settings and earlier and SUBMITTED.of(setup_of(earlier)) is not None:
-        raise UsageError(f"Run {earlier.id} is a worker's. Give it back with `waypost submit --id {earlier.id}`.")
     if "model" not in settings:
-        why = f"Run {given['id']} has no recorded model" if earlier else "A new run needs a model"
-        raise UsageError(f"{why}. Pass --model PROVIDER:NAME, and --tools if it has any.")
+        raise UsageError(_why_no_model(earlier))
     return settings
+
+
+def _why_no_model(earlier: RunView | None) -> str:
+    options = "--model PROVIDER:NAME, and --tools if it has any"
+    if earlier is None:
+        return f"A new run needs a model. Pass {options}."
+    if SUBMITTED.of(setup_of(earlier)) is not None:
+        return f"Run {earlier.id} is a worker's. Give it back with `waypost submit --id {earlier.id}`."
+    directions = directions_of(earlier)
+    if directions.carrier in ("program", "evaluation"):
+        return (
+            f"Run {earlier.id} was not started by this command, which has no recorded model for it. "
+            f"{directions.carry_on()} To hand it to the ready-made agent instead, pass {options}."
+        )
+    return f"Run {earlier.id} has no recorded model. Pass {options}."
 
 
 def secrets_for(settings: Mapping[str, Any]) -> dict[str, str]:

@@ -164,6 +164,8 @@ def _edit_lines(store: Store, edit: FolderEdit, done: str, dry_run: bool) -> lis
         listed.append(f"{edit.hidden} file(s) that git ignores")
     if listed or edit.checkpoint:
         heading = f"This would change {edit.folder}:" if dry_run else f"{done} in {edit.folder}:"
+    elif edit.conflicts:
+        heading = f"Every change to {edit.folder} has a conflict."
     else:
         heading = f"Nothing to change in {edit.folder}."
     lines: list[Line] = [(heading, "bold"), *((f"  {line}", "") for line in listed)]

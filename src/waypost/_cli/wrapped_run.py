@@ -159,5 +159,6 @@ def _last_line(view: RunView, ending: Ending) -> str:
     if view.status != "done":
         return f"{ended} `{log}` lists what it did. {directions.carry_on()}"
     if ending.can_resume:
-        return f"{ended} `{directions.command('resume', view.id)}` carries it on. Next: {log}"
+        resume = directions.command("resume", view.id, options=["--message", "TEXT"])
+        return f"{ended} `{resume}` gives it more to do. Next: {log}"
     return f"{ended} Next: {log}"

@@ -314,7 +314,8 @@ def _choose_agent(suite: _Table, choice: AgentChoice | None) -> AgentSpec:
         kept = own if own and _is_same_kind(own, given) else {}
         return _read_agent("The options", Path.cwd(), {**kept, **given})
     if own is None:
-        suite.refuse("agent", "is missing", 'Add agent = { command = "..." }, or a function or a model.')
+        advice = 'Add agent = { command = "..." }, or a function or a model. Or pass --command or --model.'
+        suite.refuse("agent", "is missing", advice)
     return _read_agent(f"{suite.where}, agent", suite.folder, own)
 
 
