@@ -152,3 +152,23 @@ def test_a_store_that_is_dropped_unclosed_lets_go_of_its_files(tmp_path):
     for number in range(5):
         waypost.Store(lease_seconds=0.2).run(f"r{number}").close()
     wait_until(lambda: gc.collect() >= 0 and not any((tmp_path / "store/locks").iterdir()))
+
+
+def test_a_last_heartbeat_does_not_open_a_closed_store_again(tmp_path):
+    store = waypost.Store(tmp_path / "other", lease_seconds=1)
+    hearts = []
+    is_closing = threading.Event()
+
+    def slow_beat(runs):
+        hearts.append(threading.current_thread())
+        is_closing.wait()
+        time.sleep(0.2)
+        store._storage.leases.holders()
+
+    store._storage.leases.on_beat = slow_beat
+    with store.run("r", goal="Go."):
+        wait_until(lambda: hearts)
+    is_closing.set()
+    store.close()
+    hearts[0].join()
+    assert [path.name for path in (tmp_path / "other").glob("waypost.db*")] == ["waypost.db"]

@@ -145,6 +145,7 @@ class Leases:
         self._held: set[Lease] = set()
         self._unreleased: set[Lease] = set()
         self._heart: threading.Thread | None = None
+        self._hearts: list[threading.Thread] = []  # with those that were told to stop, and may be in their last beat
         self._wake = threading.Event()
 
     def is_live(self, holder: str | None, expires: float) -> bool:
@@ -233,6 +234,7 @@ class Leases:
                 self._wake = threading.Event()
                 self._heart = threading.Thread(target=self._beat, args=(self._wake,), name="waypost-lease", daemon=True)
                 self._heart.start()
+                self._hearts = [*filter(threading.Thread.is_alive, self._hearts), self._heart]
 
     def _beat(self, wake: threading.Event) -> None:
         while not wake.wait(min(HEARTBEAT_SECONDS, self.seconds / 4)):
@@ -337,10 +339,9 @@ class Leases:
         for lease in self._held | self._unreleased:
             self.release(lease)
         with self._lock:
-            heart = self._heart
             self._heart = None
             self._wake.set()
-        if heart:
+        for heart in self._hearts:  # or a last beat would connect again, and stay connected
             heart.join()
         self.presence.withdraw(leave_proof=bool(self._unreleased))
         self._unreleased.clear()
