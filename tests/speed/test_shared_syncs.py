@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -22,11 +23,11 @@ def groups(monkeypatch):
     sizes, commit, submit = [], convoy.commit_together, convoy.Convoy.submit
     submitted = threading.Semaphore(0)
 
-    def counted(storage, writes):
+    def counted(storage, writes, before_sync):
         for _ in range(0 if sizes else RUNS):
             assert submitted.acquire(timeout=60)
         sizes.append(len(writes))
-        commit(storage, writes)
+        commit(storage, writes, before_sync)
 
     monkeypatch.setattr(convoy, "commit_together", counted)
     monkeypatch.setattr(convoy.Convoy, "submit", lambda *args: submit(*args) or submitted.release())
@@ -91,6 +92,28 @@ def test_when_the_shared_commit_fails_no_run_in_it_acts_and_each_can_try_again(s
     assert [sum(isinstance(result, DiskFull) for result in results)] == failures
     assert paid_at_first == [number for number, result in enumerate(results) if result is True]
     assert paid == list(range(RUNS))
+
+
+def test_steps_that_commit_nothing_hold_up_no_report_of_an_earlier_step(store):
+    has_heard = threading.Event()
+
+    async def main(pool):
+        async with waypost.AsyncStore() as shared, shared.run("r") as run:
+            session, steps = session_of(run), convoy.Convoy(pool)
+            committed, idle, last = (asyncio.Future() for _ in range(3))
+
+            def commit_and_then_have_more_wait():
+                session.commit("checkpoint")
+                steps.submit(session, lambda: None, idle)
+                steps.submit(session, lambda: has_heard.wait(20), last)
+
+            steps.submit(session, commit_and_then_have_more_wait, committed)
+            await committed
+            has_heard.set()
+            return await last
+
+    with ThreadPoolExecutor() as pool:
+        assert asyncio.run(main(pool)) is True
 
 
 def test_effects_of_one_run_that_start_together_are_committed_in_turn(store):

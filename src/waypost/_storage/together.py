@@ -16,8 +16,11 @@ class Write(Struct, eq=False):
     error: BaseException | None = None
 
 
-def commit_together(storage: Storage, writes: list[Write]) -> None:
-    """Each write ends up on disk, or else has its `error`. One that is refused does not take the others with it."""
+def commit_together(storage: Storage, writes: list[Write], before_sync: Callable[[], None]) -> None:
+    """Each write ends up on disk, or else has its `error`. One that is refused does not take the others with it.
+
+    `before_sync` is called as late as possible before each wait for the disk.
+    """
 
     def run_all() -> None:
         for write in left:
@@ -27,13 +30,18 @@ def commit_together(storage: Storage, writes: list[Write]) -> None:
                 write.error = error
                 raise
 
+    def fill_transaction() -> None:
+        run_all()
+        before_sync()
+
     left = writes
     while left:
         try:
-            if len(left) == 1:
+            if len(left) == 1:  # it commits by itself
+                before_sync()
                 run_all()
             else:
-                storage.transaction(run_all)
+                storage.transaction(fill_transaction)
             return
         except BaseException as error:
             if not any(write.error for write in left):  # the transaction itself could not begin or commit

@@ -3,6 +3,9 @@
 A step that comes to its commit does not sleep there. It calls the next step that is waiting, which comes to its own
 commit and does the same. The innermost writes all their checkpoints in one transaction, and the calls return in turn.
 So a commit still returns only once it is on disk, and no thread has to wake another in between.
+
+While more steps wait, those that have ended are reported as the next sync begins. Their loops then work while this
+thread sleeps, and the two do not keep taking Python's lock from each other.
 """
 
 from __future__ import annotations
@@ -64,7 +67,8 @@ class Convoy:
         self._under_way: list[Session] = []  # the outermost first
         self._writes: list[Write] = []
         self._begun = 0  # how many steps, while those writes have waited
-        self._ended: list[_Step] = []
+        self._ended: list[_Step] = []  # and not yet reported
+        self._has_reported = False  # since the outermost step began
         self._without_mail: set[Session] = set()  # which need not look at their inboxes again
         self._next_look = 0.0  # until this time
 
@@ -85,10 +89,16 @@ class Convoy:
                     self._without_mail = set()
                     return
             self._look_at_inboxes()
+            self._has_reported = False
             self._run(self._waiting.popleft())
-            if self._ended:
-                _report(self._ended)
-                self._ended = []
+            is_sync_likely = self._has_reported and self._waiting  # steps that commit nothing must hold up no report
+            if not is_sync_likely:
+                self._report_ended()
+
+    def _report_ended(self) -> None:
+        _report(self._ended)
+        self._ended = []
+        self._has_reported = True
 
     def _look_at_inboxes(self) -> None:
         """One query for the next steps, each of which would otherwise make its own."""
@@ -139,7 +149,7 @@ class Convoy:
                 writes = self._writes
                 self._writes = []
                 self._begun = 0
-                commit_together(storage, writes)
+                commit_together(storage, writes, before_sync=self._report_ended)
         if write.error:
             raise write.error
 
