@@ -15,7 +15,7 @@ OTHER_TYPES = "These only describe values, and are not for import. A `Path` that
 # A name goes to the first page that lists the start of its module's path.
 PAGES = {
     "api-runs.md": ("Stores and runs", ("_runs.api", "_runs.options")),
-    "api-agents.md": ("Tools and agents", ("_effects", "_agent", "_dialects", "_runs.waits")),
+    "api-agents.md": ("Tools and agents", ("_effects", "_agent", "_dialects", "_runs.waits", "_base.media")),
     "api-history.md": ("History and upkeep", ("_runs", "_upkeep", "_workspace", "_context", "_storage")),
     "api-episodes.md": ("Sandboxes, evaluations and fleets", ("_episodes", "_runtimes", "_evals", "_fleet")),
     "api-errors.md": ("Errors and holds", ("_base",)),
@@ -71,6 +71,15 @@ def prose(thing: Any) -> list[str]:
     return paragraphs
 
 
+def spell_type(annotation: Any) -> str:
+    """Without the private modules through which the source names some types: `views.RunView` is `RunView`."""
+    text = str(annotation)
+    for part in annotation.iterate(flat=True) if isinstance(annotation, griffe.Expr) else ():
+        if isinstance(part, griffe.ExprName) and part.canonical_path.startswith("waypost._"):
+            text = text.replace(f"{part.name}.", "")
+    return text
+
+
 def parameters(function: Any) -> list[str]:
     kinds = griffe.ParameterKind
     stars = {kinds.var_positional: "*", kinds.var_keyword: "**"}
@@ -85,7 +94,7 @@ def parameters(function: Any) -> list[str]:
             words.append("*")
         word = stars.get(parameter.kind, "") + parameter.name
         if parameter.annotation:
-            word += f": {parameter.annotation}"
+            word += f": {spell_type(parameter.annotation)}"
         if parameter.default is not None and parameter.kind not in stars:
             word += f" = {parameter.default}"
         words.append(word)
@@ -165,7 +174,7 @@ class Api:
     def function(self, function: Any) -> list[str]:
         self.mention(function.returns, *(parameter.annotation for parameter in function.parameters))
         start = ("async " if "async" in function.labels else "") + function.name
-        returns = f" -> {function.returns}" if function.returns else ""
+        returns = f" -> {spell_type(function.returns)}" if function.returns else ""
         return [signature(start, parameters(function), returns), *prose(function)]
 
     def constructor(self, kind: Any) -> list[str]:
