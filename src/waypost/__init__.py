@@ -41,8 +41,8 @@ from waypost._runs.options import Assumption, Budget, Policy
 if TYPE_CHECKING:
     from waypost._agent.agent import Agent
     from waypost._agent.events import Event
+    from waypost._base.media import Media
     from waypost._context.recall import RecallHit
-    from waypost._dialects.media import Media
     from waypost._effects.retry import Retry
     from waypost._effects.tools import Call, Tool, tool
     from waypost._episodes.agent import EpisodeAgent
@@ -172,7 +172,7 @@ _LAZY = {
     "_agent.agent": ["Agent"],
     "_agent.events": ["Event"],
     "_context.recall": ["RecallHit"],
-    "_dialects.media": ["Media"],
+    "_base.media": ["Media"],
     "_effects.retry": ["Retry"],
     "_effects.tools": ["Call", "Tool", "tool"],
     "_episodes.agent": ["EpisodeAgent"],

@@ -292,3 +292,9 @@ def test_an_artifact_is_hashed_off_the_loop(store, workspace, monkeypatch):
     (workspace / "report").write_text("text")
     assert {"report": asyncio.run(main())} == store.read("r").working.artifacts
     assert threads and threading.current_thread() not in threads
+
+
+def test_opening_a_store_imports_nothing_that_reads_a_run(cli):
+    loaded = cli(program=("-c", "import sys, waypost; waypost.Store(); print(*sys.modules)")).stdout.split()
+    packages = {name.split(".")[1] for name in loaded if name.startswith("waypost.")}
+    assert packages == {"_base", "_runs", "_storage"} and "json" not in loaded

@@ -11,7 +11,7 @@ from waypost._agent.file_search import Search
 from waypost._agent.host_files import HostFiles
 from waypost._agent.seen_files import SeenFile
 from waypost._base.errors import ToolFailed, UsageError
-from waypost._dialects.media import MAX_MEDIA_BYTES, PDF, Media, media_type_of
+from waypost._base.media import MAX_MEDIA_BYTES, PDF, Media, media_type_of
 from waypost._effects.tools import AnyTool, Call, Tool, tool
 from waypost._runs.access import session_of
 from waypost._runs.api.views import read_output as stored_output

@@ -5,11 +5,10 @@ from __future__ import annotations
 import base64
 import os
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from waypost._base.descriptors import reading
 from waypost._base.errors import UsageError
-from waypost._dialects.blocks import Json
 
 PDF = "application/pdf"
 MEDIA_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp", PDF)  # those that all three APIs take
@@ -71,7 +70,7 @@ class Media:
         return f"<Media {self.media_type}, {len(self.data)} bytes>"
 
 
-Part = str | Media | Json  # a dict is a block of the run's dialect that refers to media kept elsewhere
+Part = str | Media | dict[str, Any]  # a dict is a block of the run's dialect that refers to media kept elsewhere
 
 
 class InlineMedia(NamedTuple):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import json
 import os
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -77,6 +76,8 @@ class Secrets:
     """The registered values, and the provider keys that the environment holds now."""
 
     def __init__(self, values: Mapping[str, str]) -> None:
+        import json  # slow to import, and opening a store does not need it
+
         keys = [(name, os.environ.get(name, "").strip()) for name in PROVIDER_KEYS]
         self._named = [*values.items(), *(key for key in keys if len(key[1]) >= SHORTEST_PROVIDER_KEY)]
         self.names = {name for name, _ in self._named}

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
 import typer
 
 from waypost._base.errors import OpenCall, RunBusy, RunNotFound, RunPaused, RunWaiting, UsageError, WaypostError
+from waypost._base.media import Media
 from waypost._cli import completion
 from waypost._cli.app import JsonOption, RunId, StoreOption, app, complain, open_store, say, say_json, spell_cost
 from waypost._cli.approving import ask_approval, has_terminal
@@ -26,7 +27,6 @@ from waypost._cli.sandboxing import agent_for, is_sandboxed
 from waypost._cli.settings import bring_back_tools, parse_policy, read_system_prompt, secrets_for, settings_for
 from waypost._cli.tools_file import load_tools
 from waypost._cli.wrapped_run import resume_wrapped
-from waypost._dialects.media import Media
 from waypost._journal.extensions import COMMAND, WRAPPED, CommandSettings
 from waypost._runs.access import fold_of, set_secrets, setup_of, storage_of
 from waypost._runs.api.store import Store

@@ -6,11 +6,11 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from waypost._base.media import pointer
 from waypost._base.text import clip
 from waypost._dialects import Json, text_of
 from waypost._dialects.blocks import kind_of, text_in
 from waypost._dialects.intake import MEDIA_BLOCKS
-from waypost._dialects.media import pointer
 from waypost._journal.records import Record
 
 POINTER = re.compile(r"\[[\w/+.-]{1,80}, (?:stored as output:[0-9a-f]{66}|attached to #\d+(?: from \S{1,200})?)\]")

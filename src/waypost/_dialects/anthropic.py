@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from waypost._base.media import PDF, InlineMedia, Media, Part, as_base64
 from waypost._dialects.base import ANTHROPIC, Prompt, Reply, Schema, Sent, Stop, ToolCall
 from waypost._dialects.blocks import (
     NO_OUTPUT,
@@ -20,7 +21,6 @@ from waypost._dialects.blocks import (
     text_in,
     without,
 )
-from waypost._dialects.media import PDF, InlineMedia, Media, Part, as_base64
 from waypost._dialects.schemas import fit_for_anthropic
 
 _STOPS: dict[str | None, Stop] = {

@@ -7,8 +7,8 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from msgspec import Struct
 
+from waypost._base.media import InlineMedia, Part
 from waypost._dialects.blocks import Json
-from waypost._dialects.media import InlineMedia, Part
 
 ANTHROPIC = "anthropic"
 CHAT = "openai"

@@ -7,10 +7,10 @@ import os
 from typing import Any
 
 from waypost._base.errors import UsageError
+from waypost._base.media import Media, Part, check_sendable, from_base64
 from waypost._base.text import name_some
 from waypost._dialects.base import DIALECTS
 from waypost._dialects.blocks import Json, as_dict, kind_of
-from waypost._dialects.media import Media, Part, check_sendable, from_base64
 from waypost._dialects.openai_responses import is_item
 from waypost._dialects.reading import dialect_of, inline_media
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from waypost._base.errors import UsageError
+from waypost._base.media import PDF, InlineMedia, Media, Part, as_data_url, in_data_url
 from waypost._dialects.base import RESPONSES, Prompt, Reply, Schema, Sent, Stop, ToolCall
 from waypost._dialects.blocks import (
     FAILED,
@@ -20,7 +21,6 @@ from waypost._dialects.blocks import (
     with_sendable_arguments,
     without,
 )
-from waypost._dialects.media import PDF, InlineMedia, Media, Part, as_data_url, in_data_url
 from waypost._dialects.schemas import fit_for_openai
 
 _INCOMPLETE: dict[str, Stop] = {

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from waypost._base.media import InlineMedia
 from waypost._dialects.base import DIALECTS, Reply, ToolCall
 from waypost._dialects.blocks import Json, dicts_in, text_in
-from waypost._dialects.media import InlineMedia
 from waypost._dialects.openai_responses import is_model_item, unrunnable_in
 
 

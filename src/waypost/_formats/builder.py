@@ -7,11 +7,11 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from waypost._base.media import Media, Part, why_unsendable
 from waypost._dialects import DIALECTS, ToolCall, user_message
 from waypost._dialects.base import ANTHROPIC, CHAT
 from waypost._dialects.blocks import as_dict, kind_of
 from waypost._dialects.intake import parts_of
-from waypost._dialects.media import Media, Part, why_unsendable
 from waypost._formats.chat import chat_reply
 from waypost._formats.transcript import Json, Transcript, Turn, text_at
 from waypost._formats.words import Splitter, none_typed

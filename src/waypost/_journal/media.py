@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from waypost._dialects.media import as_base64, from_base64
+from waypost._base.media import as_base64, from_base64
 from waypost._dialects.reading import media_in
 from waypost._journal.records import Record, StoredMedia
 

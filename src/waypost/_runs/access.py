@@ -25,7 +25,9 @@ class HasStorage(Protocol):
     """A `Store` or a `RunView`."""
 
     _storage: Storage
-    _journal: Journal
+
+    @property
+    def _journal(self) -> Journal: ...
 
 
 class AnyStore(HasStorage, Protocol):

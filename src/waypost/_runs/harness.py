@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import pkgutil
 from collections.abc import Generator
 from functools import cache
 from pathlib import Path
@@ -35,5 +34,9 @@ class Harness:
 
 @cache
 def harness() -> Harness:
-    kind: type[Harness] = pkgutil.resolve_name(faults.harness) if faults.harness else Harness
+    if not faults.harness:
+        return Harness()
+    import pkgutil
+
+    kind: type[Harness] = pkgutil.resolve_name(faults.harness)
     return kind()

@@ -9,9 +9,7 @@ from typing import Any, Literal, TypedDict
 from msgspec import Struct
 
 from waypost._base.errors import UsageError
-from waypost._dialects import DIALECTS
-from waypost._dialects.intake import user_parts
-from waypost._dialects.media import Media
+from waypost._base.media import Media
 
 Path = str | os.PathLike[str]
 Content = str | Media | Sequence[str | Media | os.PathLike[str] | dict[str, Any]]  # a goal or a message
@@ -130,6 +128,9 @@ class RunOptions(TypedDict, total=False):
 
 
 def check_options(options: RunOptions) -> None:
+    from waypost._dialects import DIALECTS
+    from waypost._dialects.intake import user_parts
+
     if unknown := options.keys() - RunOptions.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     if (goal := options.get("goal")) is not None:

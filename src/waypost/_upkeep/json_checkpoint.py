@@ -17,10 +17,10 @@ from msgspec.structs import asdict, replace
 
 from waypost._base.codec import encode
 from waypost._base.errors import UsageError, warn
+from waypost._base.media import Media, Part
 from waypost._base.secrets import Secrets
 from waypost._base.values import freeze
 from waypost._dialects import DIALECTS, answered, dialect_of, is_from_model, text_of
-from waypost._dialects.media import Media, Part
 from waypost._effects.ledger import Ledger, effects_of_branch
 from waypost._journal import markers
 from waypost._journal.extensions import portable

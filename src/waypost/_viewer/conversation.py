@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 from waypost._base.errors import RunNotFound
+from waypost._base.media import MEDIA_TYPES, PDF, InlineMedia, from_base64
 from waypost._context.attachments import attachments_in
 from waypost._context.results import ResultFacts
 from waypost._dialects import ToolCall, calls_in, results_in, text_of
 from waypost._dialects.blocks import dicts_in, kind_of
-from waypost._dialects.media import MEDIA_TYPES, PDF, InlineMedia, from_base64
 from waypost._dialects.reading import has_hidden_reasoning, inline_media, media_in, reasoning_of
 from waypost._journal.kinds import CallStatus
 from waypost._journal.media import with_value

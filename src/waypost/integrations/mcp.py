@@ -19,8 +19,8 @@ from mcp.shared.exceptions import ConnectionClosedError, RequestTimeoutError
 from referencing import Registry
 
 from waypost._base.errors import ToolFailed, UsageError, WaypostError, describe
+from waypost._base.media import MEDIA_TYPES, Media, from_base64
 from waypost._base.text import name_some
-from waypost._dialects.media import MEDIA_TYPES, Media, from_base64
 from waypost._effects.tools import OUTSIDE, AnyTool, Call, Tool
 from waypost._runs.calls.async_drive import off_loop
 from waypost.integrations._calls import Effects, declared

@@ -8,9 +8,8 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from waypost._base.lazy import lazy_module
-from waypost._journal.reader import Journal
+from waypost._runs.api.parts import StorePart
 from waypost._runs.options import Path, check_id, check_positive
-from waypost._storage import Storage
 from waypost._storage.catalog import RunRow
 
 if TYPE_CHECKING:
@@ -33,11 +32,7 @@ else:
     compare = lazy_module("waypost._upkeep.compare")
 
 
-class History:
-    _storage: Storage
-    _journal: Journal
-    _secrets: dict[str, str]
-
+class History(StorePart):
     def _row(self, id: str) -> RunRow:
         return self._storage.catalog.find(check_id(id))
 

@@ -6,16 +6,11 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from waypost._journal.reader import Journal
+from waypost._runs.api.parts import StorePart
 from waypost._runs.options import Budget, Content, Path, RunOptions
-from waypost._storage import Storage
 
 
-class Reaching:
-    _storage: Storage
-    _journal: Journal
-    _secrets: dict[str, str]
-
+class Reaching(StorePart):
     def send(self, id: str, content: Content, key: str | None = None) -> bool:
         """Leave a user message in the inbox of the run `id`, whether or not it is at work.
 

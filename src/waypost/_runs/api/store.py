@@ -12,7 +12,6 @@ from waypost._base.errors import RunBusy, RunNotFound, UsageError
 from waypost._base.lazy import lazy_module
 from waypost._base.retry import POLL_SECONDS
 from waypost._base.secrets import SecretSource, registered
-from waypost._journal.reader import Journal, Span
 from waypost._runs.access import fold_of, row_of, storage_of
 from waypost._runs.api.history import History
 from waypost._runs.api.reaching import Reaching
@@ -22,11 +21,13 @@ from waypost._runs.options import UNSET, Path, Ruling, RunOptions, check_id, che
 from waypost._storage import Storage
 
 if TYPE_CHECKING:
+    from waypost._journal import reader
     from waypost._runs import lifecycle
     from waypost._runs.api import log as logs
     from waypost._runs.api import run as owned
     from waypost._runs.api import views
 else:
+    reader = lazy_module("waypost._journal.reader")
     lifecycle = lazy_module("waypost._runs.lifecycle")
     logs = lazy_module("waypost._runs.api.log")
     owned = lazy_module("waypost._runs.api.run")
@@ -51,7 +52,6 @@ class Store(History, Upkeep, Reaching):
         check_positive("lease_seconds", lease_seconds)
         self._secrets = registered(secrets)
         self._storage = Storage(harness().store_location(location), lease_seconds)
-        self._journal = Journal(self._storage.catalog)
 
     def __repr__(self) -> str:
         return f"<Store {self.location}>"
@@ -130,7 +130,7 @@ class Store(History, Upkeep, Reaching):
     def log(self, id: str, *, after: int = 0) -> list[logs.Checkpoint]:
         """The checkpoints of the run `id` beyond the SEQ `after`, oldest first, those of abandoned branches too."""
         run = self._storage.catalog.find(check_id(id))
-        span = Span(run.number, max(after, 0) + 1, self._storage.catalog.head(run.number))
+        span = reader.Span(run.number, max(after, 0) + 1, self._storage.catalog.head(run.number))
         return list(logs.checkpoints(self._journal, span))
 
     def follow(self, id: str, *, after: int = 0) -> Iterator[logs.Checkpoint]:

@@ -11,15 +11,14 @@ from typing import TYPE_CHECKING, Any
 from waypost._base.errors import RunNotFound, UsageError, WaypostError
 from waypost._base.lazy import lazy_module
 from waypost._base.secrets import Secrets
-from waypost._effects.tools import AnyTool
-from waypost._journal.extensions import plugged_in
-from waypost._journal.reader import Journal
 from waypost._runs.access import HasStorage, journal_of, storage_of
+from waypost._runs.api.parts import StorePart
 from waypost._runs.options import Only, Path, check_id, check_positive
-from waypost._storage import Storage
 from waypost._storage.catalog import Point, RunRow
 
 if TYPE_CHECKING:
+    from waypost._effects import tools
+    from waypost._journal import extensions
     from waypost._runs.branches import fork as forks
     from waypost._runs.branches import preview
     from waypost._storage import copying
@@ -27,6 +26,8 @@ if TYPE_CHECKING:
     from waypost._upkeep import sizes as sizing
     from waypost._upkeep import verify as verifying
 else:
+    tools = lazy_module("waypost._effects.tools")
+    extensions = lazy_module("waypost._journal.extensions")
     forks = lazy_module("waypost._runs.branches.fork")
     preview = lazy_module("waypost._runs.branches.preview")
     copying = lazy_module("waypost._storage.copying")
@@ -37,11 +38,7 @@ else:
 MAX_FORKS = 1000
 
 
-class Upkeep:
-    _storage: Storage
-    _journal: Journal
-    _secrets: dict[str, str]
-
+class Upkeep(StorePart):
     def _check_free(self, id: str) -> str:
         with contextlib.suppress(RunNotFound):
             self._storage.catalog.find(check_id(id))
@@ -56,7 +53,7 @@ class Upkeep:
         force: bool = False,
         only: Only = None,
         seen: int | None = None,
-        undo: Iterable[AnyTool] | None = None,
+        undo: Iterable[tools.AnyTool] | None = None,
     ) -> int:
         """Take the context, state and files of the run `id` back. Outside effects stay in the ledger.
 
@@ -199,7 +196,7 @@ class Upkeep:
 
         clear_scratch(self._storage.folder)
         with self._storage.reserve.lent():
-            expired = [id for delete_expired in plugged_in("before_gc") for id in delete_expired(self)]
+            expired = [id for delete_expired in extensions.plugged_in("before_gc") for id in delete_expired(self)]
             return collect.collect(self._storage, expired)
 
     def verify(self) -> verifying.StoreVerdict:

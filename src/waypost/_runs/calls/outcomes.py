@@ -7,9 +7,9 @@ from typing import Any
 
 from waypost._base.codec import Decoder
 from waypost._base.errors import UsageError, WaypostError
+from waypost._base.media import Media, Part, why_unsendable
 from waypost._context.entries import BOOKKEEPING_NAMES
 from waypost._dialects import ToolCall
-from waypost._dialects.media import Media, Part, why_unsendable
 from waypost._effects.access import is_bookkeeping
 from waypost._effects.ledger import Known
 from waypost._effects.results import LEAST_SHOWN, as_data, show

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from waypost._base.errors import UsageError
+from waypost._base.media import Part
 from waypost._base.values import freeze
 from waypost._dialects import Json, Reply, answered, dialect_of, is_from_model, plain, read_response
 from waypost._dialects.intake import check_message, check_same_dialect
-from waypost._dialects.media import Part
 from waypost._dialects.reading import media_in
 from waypost._journal import markers
 from waypost._journal.notes import Question, removal

@@ -11,12 +11,12 @@ from typing import Any, NotRequired
 from typing_extensions import TypedDict
 
 from waypost._base.errors import ToolFailed
+from waypost._base.media import Media, Part
 from waypost._context.attachments import attachments_in, find_message
 from waypost._context.entries import our_tool_name
 from waypost._context.gathering import find_evidence, gather
 from waypost._context.long_recall import Searchable
 from waypost._dialects.intake import parts_of
-from waypost._dialects.media import Media, Part
 from waypost._effects.access import make_ask_user, make_bookkeeping
 from waypost._effects.tools import AnyTool, Call, Tool, tool
 from waypost._journal import notes

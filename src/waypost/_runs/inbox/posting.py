@@ -9,10 +9,10 @@ from typing import Any
 from waypost._base import faults
 from waypost._base.codec import encode
 from waypost._base.errors import UsageError
+from waypost._base.media import Media, Part
 from waypost._base.secrets import Secrets
 from waypost._base.values import freeze
 from waypost._dialects.intake import user_parts
-from waypost._dialects.media import Media, Part
 from waypost._journal.items import HandoverRequest, Message
 from waypost._journal.reader import Journal
 from waypost._journal.records import Signal

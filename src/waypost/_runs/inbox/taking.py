@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from waypost._base.codec import Decoder
 from waypost._base.errors import UsageError, warn
-from waypost._dialects.media import Media
+from waypost._base.media import Media
 from waypost._journal.items import Decision, HandoverRequest, Message
 from waypost._journal.kinds import Kind
 from waypost._journal.records import Signal

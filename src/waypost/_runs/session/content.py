@@ -6,10 +6,10 @@ import re
 from typing import Any
 
 from waypost._base.errors import UsageError
+from waypost._base.media import Media, Part, pointer
 from waypost._base.text import sendable
 from waypost._dialects import DIALECTS, Json, user_message
 from waypost._dialects.intake import parts_of, user_parts
-from waypost._dialects.media import Media, Part, pointer
 from waypost._runs.session.session import Session
 from waypost._storage.blobs import ref_of
 from waypost._storage.database import FIRST_FORMAT

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from waypost._base.codec import encode
 from waypost._base.errors import WAITS
 from waypost._base.fingerprints import Fingerprints
+from waypost._base.media import Media, Part
 from waypost._base.secrets import Secrets
 from waypost._base.text import sendable
 from waypost._base.values import Edit, differences, freeze, patch, same
@@ -20,7 +21,6 @@ from waypost._context.entries import our_tool_name
 from waypost._context.facts import Facts
 from waypost._context.results import result_name
 from waypost._dialects import DIALECTS, Json, Reply, ToolCall, calls_in, results_in, user_message
-from waypost._dialects.media import Media, Part
 from waypost._journal import extensions, markers
 from waypost._journal.extensions import Extension
 from waypost._journal.fold import Fold, branched
