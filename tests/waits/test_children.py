@@ -215,3 +215,42 @@ def test_a_store_that_fails_under_a_child_does_not_fail_its_call(store):
     with pytest.raises(DiskFull):
         lead.run("lead", goal="Go.")
     assert results(lead.run("lead")) == ["a is booked"] and shop.log == ["book a"]
+
+
+KILLED_BEFORE_THE_COPY = """
+import asyncio, os, sys, waypost
+pay = waypost.tool(approve=True, name="pay", description="Pay.")(lambda: "paid")
+
+@waypost.tool(effect="delegate")
+def child(call: waypost.Call, is_idle: bool) -> None:
+    "Delegate."
+    try:
+        with call.child() as run:
+            run.wait_for("never" if is_idle else "go")
+            run.perform("pay", pay)
+    finally:
+        if not is_idle and os.path.exists("die"):
+            os.remove("die")
+            os.kill(os.getpid(), 9)
+
+async def handle(id):
+    async with waypost.AsyncStore() as store, store.run(id, linger=0) as run:
+        calls = [run.perform(kind, child, is_idle=kind == "idle") for kind in sys.argv[1:]]
+        await asyncio.gather(*calls, return_exceptions=True)
+
+waypost.Store().work(lambda id: asyncio.run(handle(id)), until_idle=True)
+"""
+
+
+@pytest.mark.parametrize("children", [["busy"], ["busy", "idle"]])
+def test_a_childs_new_hold_reaches_a_parent_that_was_killed_and_then_only_opened(cli, store, tmp_path, children):
+    store.submit("r")
+    cli.python(KILLED_BEFORE_THE_COPY, *children)
+    (waiter,) = [hold.run for hold in store.read("r").open_calls if hold.is_hold and hold.args["signal"] == "go"]
+    store.signal(waiter, "go")
+    (tmp_path / "die").touch()
+    cli.python(KILLED_BEFORE_THE_COPY, *children, code=-9)
+    store.run("r").close()
+    cli.python(KILLED_BEFORE_THE_COPY, *children)
+    holds = [hold.status for hold in store.read("r").open_calls if hold.is_hold]
+    assert sorted(holds) == ["needs_approval", "signal"][: len(children)]

@@ -98,7 +98,15 @@ def _has_work(progress: Progress, children: list[Outlook], *, owner_died: bool) 
         return False
     # Someone may have had the lease for a moment since the owner died, and only the call then shows it.
     is_cut_short = owner_died or any(pending.stage == "running" for pending in progress.pending)
-    return is_cut_short or any(needs_parent(child) for child in children)
+    return is_cut_short or any(map(needs_parent, children)) or _has_unseen_holds(progress, children)
+
+
+def _has_unseen_holds(progress: Progress, children: list[Outlook]) -> bool:
+    """Whether a child waits, and its call was interrupted before the parent had copied why."""
+    held = {pending.of_call or pending.id for pending in progress.pending if pending.hold or pending.of_call}
+    calls = [pending for pending in progress.pending if pending.child and not pending.of_call]
+    waiting = [call for call, child in zip(calls, children, strict=True) if child.status in ("waiting", "sleeping")]
+    return any(call.id not in held for call in waiting)
 
 
 def _is_doubt_lifted(storage: Storage, head: Point, progress: Progress) -> bool:

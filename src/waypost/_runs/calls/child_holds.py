@@ -31,7 +31,7 @@ def with_child(session: Session, pending: Pending) -> Pending:
 
 def copy_holds(parent: Session, call_id: str, child: Session) -> None:
     """Stage how the child stands, in the place of how it stood."""
-    drop_copies(parent, call_id)
+    parent.draft.drop_copies_of_holds(call_id)
     count_child(parent, child)
     for key in child.fold.accounted - parent.fold.accounted:
         parent.draft.account_for(key)
@@ -50,30 +50,19 @@ def _copy_hold(parent: Session, call_id: str, held: Pending, args: object, owner
         parent.draft.hold(copy, why, held.reason)
 
 
-def drop_copies(parent: Session, call_id: str) -> None:
-    for pending in _copies(parent, call_id):
-        parent.draft.drop_pending(pending.id)
-
-
-def _copies(parent: Session, call_id: str) -> list[Pending]:
-    return [pending for pending in parent.fold.progress.pending if pending.of_call == call_id and pending.child]
-
-
 def halt_of_child(session: Session, pending: Pending, error: BaseException | None) -> Exception | None:
     """What keeps the call from an outcome, now that its tool has ended. The tool cannot catch its child's hold."""
     relatives = session.memos[Relatives]
     child = relatives.children.pop(pending.id, None)
     if relatives.borrower == pending.id:
         relatives.borrower = ""
-    if isinstance(
-        error, RunBusy | StoreUnreachable | StoreFailed | StoreDamaged
-    ):  # these say nothing of the child's work
-        return error
+    if isinstance(error, RunBusy | StoreUnreachable | StoreFailed | StoreDamaged):
+        return error  # it says nothing of the child's work
     if child is None:
-        drop_copies(session, pending.id)
+        session.draft.drop_copies_of_holds(pending.id)
         return None
     copy_holds(session, pending.id, child)
-    if _copies(session, pending.id):
+    if session.draft.copies_of_holds(pending.id):
         return waiting(session)
     is_stopped_from_above = session.is_stopping() or any(map(used_budget, [session, *ancestors(session)]))
     if child.fold.progress.status == "paused" and (is_stopped_from_above or isinstance(halt_in(error), RunPaused)):

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from waypost._base.errors import UsageError
 from waypost._journal.extensions import CHILD
 from waypost._runs.access import AnyStore, with_more_secrets
-from waypost._runs.calls.child_holds import drop_copies
 from waypost._runs.children.folders import ChildFolder, FolderUse, borrow, folder_use, fork_files
 from waypost._runs.lifecycle import close_session, open_session
 from waypost._runs.options import RunOptions, check_options
@@ -64,7 +63,7 @@ def open_child(
     report_spending(child)
     with parent.lock:
         parent.memos[Relatives].children[call_id] = child
-        drop_copies(parent, call_id)  # it is at work again, and its holds are copied afresh when it stops
+        parent.draft.drop_copies_of_holds(call_id)  # it is at work again, and its holds are copied afresh when it stops
     child.stop.reason = child.stop.reason or parent.stop.reason
     return child
 

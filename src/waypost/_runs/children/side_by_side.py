@@ -11,7 +11,6 @@ from typing import Any
 
 from waypost._base.errors import RunNotFound, RunPaused, RunWaiting
 from waypost._effects.invoke import Invocation, on_thread
-from waypost._runs.calls.child_holds import drop_copies
 from waypost._runs.calls.drive import drive
 from waypost._runs.calls.job import Steps
 from waypost._runs.calls.waiting import hold_run
@@ -135,7 +134,7 @@ class _Team:
         with contextlib.suppress(RunNotFound):
             child = session.storage.catalog.find(pending.child).number
             if needs_parent(outlook(session.storage, child)) and self._is_news(id, session.storage.catalog.head(child)):
-                drop_copies(session, id)
+                session.draft.drop_copies_of_holds(id)
                 return True
         return False
 

@@ -58,6 +58,7 @@ def interrupt(
             changed = trees.changed_names(session.batch, call.before, found) if call.before else []
             reason = f"{why} (files changed: {name_some(changed, 40) or 'none'})"
         session.draft.set_pending(replace(call, stage=stage, reason=reason))
+        session.draft.drop_copies_of_holds(call.id)  # its child may have gone on to others
     tools = ", ".join(call.tool for call in calls)
     if found and before and to_undo and not disturbed:
         put_back(session, found, before, f"{tools}: {why}; put back {name_some(to_undo)}")

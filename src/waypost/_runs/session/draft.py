@@ -411,6 +411,14 @@ class Draft:
         else:
             progress.pending += (new,)
 
+    def copies_of_holds(self, call_id: str) -> list[Pending]:
+        """Those of the child of that `delegate` call."""
+        return [pending for pending in self.fold.progress.pending if pending.of_call == call_id and pending.child]
+
+    def drop_copies_of_holds(self, call_id: str) -> None:
+        for copy in self.copies_of_holds(call_id):
+            self.drop_pending(copy.id)
+
     def drop_pending(self, id: str) -> None:
         """The waits of that call's tool, and the holds of its child, go with it."""
         progress = self.fold.progress
