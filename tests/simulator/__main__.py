@@ -58,7 +58,8 @@ def live_one_life(seed, without, counts, story):
             if machine.is_off:
                 workload.close()
             fault = machine.recover()
-            story(f"{machine.now:.4f} {operation}: {fault or 'no fault'}, {error!r:.200}")
+            ending = f"raised {error!r:.200}" if error else "returned"
+            story(f"{machine.now:.4f} {operation} met {fault or 'no fault'}, and {ending}")
             if fault:
                 counts[fault] += 1
                 left -= 1

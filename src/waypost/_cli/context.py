@@ -41,7 +41,7 @@ def recall(
             metavar="KIND", help="Only hits of this kind: user, model, result, effect, decision, milestone or file."
         ),
     ] = None,
-    limit: Annotated[int, typer.Option(min=1, metavar="N", help="Show at most N hits.")] = 5,
+    limit: Annotated[int, typer.Option("--limit", "-n", min=1, metavar="N", help="Show at most N hits.")] = 5,
     store: StoreOption = None,
     json: JsonOption = False,
 ) -> None:
