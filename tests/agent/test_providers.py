@@ -14,13 +14,13 @@ from support.core import kinds, results
 from support.replies import DIALECTS
 from support.server import Failure, Unfinished
 from waypost import Agent, RunWaiting, UsageError, WaypostError, tool
-from waypost._agent import asking
+from waypost._agent import model_request
 from waypost.testing import Reply
 
 
 @pytest.fixture(params=DIALECTS)
 def dialect(request, monkeypatch):
-    monkeypatch.setattr(asking, "_FIRST_BACKOFF_SECONDS", 0.001)
+    monkeypatch.setattr(model_request, "_FIRST_BACKOFF_SECONDS", 0.001)
     return request.param
 
 
@@ -220,7 +220,7 @@ def test_half_written_arguments_are_stored_as_they_came_but_not_sent_back(store,
 
 
 def test_a_model_that_times_out_is_a_moment_to_checkpoint(serve, store, monkeypatch):
-    monkeypatch.setattr(asking, "_FIRST_BACKOFF_SECONDS", 0.001)
+    monkeypatch.setattr(model_request, "_FIRST_BACKOFF_SECONDS", 0.001)
     released = threading.Event()
     serve(lambda prompt: Reply(calls=[("look", {})]) if prompt.turn == 0 else released.wait() and "Done.")
     look = tool(effect="read", name="look")(lambda: "seen")

@@ -9,8 +9,8 @@ from model import files_in
 
 import waypost
 from waypost._runs.lifecycle import borrowed
-from waypost._runs.stints import Stint
 from waypost._runs.worker.tries import Tries
+from waypost._runs.worker_stint import Stint
 
 LEASE_SECONDS = 30
 MOST_RUNS = 3

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 
 from msgspec import Struct
 
-from waypost._agent.asking import ask
 from waypost._agent.events import Event
+from waypost._agent.model_request import ask
 from waypost._agent.models import ANTHROPIC_REPLY_TOKENS, Model
 from waypost._agent.output import InvalidOutput, OutputType
 from waypost._agent.repeats import check_for_repeats

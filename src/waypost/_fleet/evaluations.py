@@ -38,7 +38,7 @@ from waypost._fleet.run_driver import StopRequest
 from waypost._fleet.workflows import ATTEMPT
 from waypost._runs.access import storage_of
 from waypost._runs.api.store import Store
-from waypost._runs.stints import DRAINING
+from waypost._runs.worker_stint import DRAINING
 from waypost._storage import Storage
 
 if TYPE_CHECKING:

@@ -9,8 +9,8 @@ from waypost._fleet.endings import AGAIN, OVER, asleep_for
 from waypost._fleet.run_driver import StopRequest
 from waypost._runs.access import storage_of
 from waypost._runs.api.store import Store
-from waypost._runs.stints import Stint
 from waypost._runs.worker.embedded import tries_for
+from waypost._runs.worker_stint import Stint
 
 _WHILE_BUSY_SECONDS = 0.5
 

@@ -40,8 +40,8 @@ from waypost._runs.folder.places import made_folder, remove_cache
 from waypost._runs.inbox.posting import secrets_in
 from waypost._runs.lifecycle import borrowed
 from waypost._runs.options import Budget, RunOptions
-from waypost._runs.stints import Stint, serving
 from waypost._runs.worker.submitting import record_cancel
+from waypost._runs.worker_stint import Stint, serving
 from waypost._runtimes.folders import remove
 from waypost._storage.wakeups import Wakeups
 

@@ -27,7 +27,7 @@ from waypost._fleet.workflows import ADVANCE, HANDLE, HANDLED, PLAY, WAKE, Attem
 from waypost._runs.access import storage_of
 from waypost._runs.api.store import Store
 from waypost._runs.inbox.posting import secrets_in
-from waypost._runs.stints import DRAINING
+from waypost._runs.worker_stint import DRAINING
 from waypost._storage.wakeups import Wakeups
 
 _POLL_SECONDS = 0.5

@@ -38,7 +38,7 @@ from waypost._runs.session.relatives import Relatives
 from waypost._runs.session.seen import check_seen
 from waypost._runs.session.session import Session
 from waypost._runs.session.state import replace_in_place
-from waypost._runs.stints import stint_of
+from waypost._runs.worker_stint import stint_of
 from waypost._storage.database import FIRST_FORMAT, FORMAT, RUN_FORMATS
 
 # work: to carry the run on. files: to change its folder, taking what is there as it is. journal: no folder.

@@ -39,7 +39,7 @@ from waypost._runs.session.memos import Memos
 from waypost._runs.session.next_step import directions_for
 from waypost._runs.session.spending import Spending
 from waypost._runs.session.stopping import Stop
-from waypost._runs.stints import stint_of
+from waypost._runs.worker_stint import stint_of
 from waypost._storage import Storage
 from waypost._storage.blobs import Batch, Swept
 from waypost._storage.catalog import RESTORING, Extras, Point, RunRow

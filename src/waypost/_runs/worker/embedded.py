@@ -15,9 +15,9 @@ from waypost._base.errors import StoreDamaged, UsageError, WaypostError, describ
 from waypost._effects.invoke import Invocation, invoke, on_thread
 from waypost._runs.access import AnyStore, storage_of
 from waypost._runs.options import check_positive
-from waypost._runs.stints import Stint
 from waypost._runs.worker.submitting import check_queue
 from waypost._runs.worker.tries import DIED, Claim, Handler, Tries
+from waypost._runs.worker_stint import Stint
 from waypost._storage.schedule import Entry
 
 if TYPE_CHECKING:

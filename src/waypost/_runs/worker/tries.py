@@ -18,8 +18,8 @@ from waypost._runs.access import AnyStore, storage_of
 from waypost._runs.due import Outlook, is_due, outlook
 from waypost._runs.inbox.posting import secrets_in
 from waypost._runs.lifecycle import borrowed
-from waypost._runs.stints import Stint, serving
 from waypost._runs.worker.submitting import record_cancel
+from waypost._runs.worker_stint import Stint, serving
 from waypost._storage.schedule import Entry
 
 MOST_TRIES = 5
