@@ -93,11 +93,13 @@ def test_a_store_that_never_used_runloop_never_contacts_it(runloop, store, episo
     assert runloop.requests == []
 
 
-def test_gc_without_the_key_warns_and_goes_on(episode, store, monkeypatch, caplog):
+def test_gc_without_the_key_warns_and_goes_on(episode, store, cli, monkeypatch, caplog):
     with monkeypatch.context() as patch:
         patch.delenv("RUNLOOP_API_KEY")
-        store.gc()
-    assert "could not clear up on runloop" in caplog.text and "RUNLOOP_API_KEY is not set" in caplog.text
+        assert store.gc().uncleared == ["runloop"]
+    assert "Could not clear up on runloop" in caplog.text and "RUNLOOP_API_KEY is not set" in caplog.text
+    assert "Removed" in cli("gc", env={"RUNLOOP_API_KEY": "ak_wrong_key"}, code=1).stdout
+    assert cli.json("gc")["uncleared"] == []
 
 
 @pytest.mark.soak

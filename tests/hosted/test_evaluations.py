@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import waypost
+from support.core import assert_one_line
 from support.harbor import write_task
 from support.runloop import HangUp, Refusal
 from support.tools import missing, wait_until
@@ -158,3 +159,16 @@ def test_a_stopped_evaluation_leaves_no_devbox(runloop, suite, cli, tmp_path):
     evaluation.terminate()
     evaluation.communicate()
     assert (evaluation.returncode, len(runloop.devboxes), runloop.running()) == (5, 1, [])
+
+
+def test_a_wrong_key_or_a_forgotten_runtime_stops_an_evaluation_in_one_line(runloop, cli, tmp_path):
+    (tmp_path / "baseline.toml").write_text('name = "plain"')
+    (tmp_path / "suite.toml").write_text(
+        'baseline = "baseline.toml"\ntasks = [{id = "t", goal = "Go.", solution = "true", verify = "true"}]'
+    )
+    words = ["eval", "suite.toml", "--agent", "oracle", "--out", "out.jsonl"]
+    cli(*words, "--runtime", "runloop")
+    wrong_key = cli(*words, "--attempts", 2, "--runtime", "runloop", env={"RUNLOOP_API_KEY": "ak_wrong_key"}, code=1)
+    assert_one_line(wrong_key.stderr, "refused the key")
+    assert_one_line(cli(*words, code=2).stderr, "began on runloop, not bubblewrap. Pass --runtime runloop.")
+    assert list(verdicts(tmp_path / "out.jsonl").values()) == [("passed", 1.0)]

@@ -142,7 +142,7 @@ def delete(id: RunId, yes: YesOption = False, store: StoreOption = None) -> None
 def gc(store: StoreOption = None, json: JsonOption = False) -> None:
     """Erase what no run needs, and free the disk space.
 
-    It is safe while runs are running.
+    It is safe while runs are running. It exits with 1 if it could not clear up on a hosted runtime.
 
     Examples:
         waypost gc
@@ -153,11 +153,14 @@ def gc(store: StoreOption = None, json: JsonOption = False) -> None:
         say(f"Deleted what episode {id} had retained: its time is up.", error=True)
     if json:
         say_json(done)
-        return
-    say(
-        f"Removed {done.checkpoints} checkpoint(s) of deleted runs, {done.blobs} blob(s) and {done.leftovers} "
-        f"leftover pack(s). The store went from {spell_bytes(done.bytes_before)} to {spell_bytes(done.bytes_after)}."
-    )
+    else:
+        sizes = f"from {spell_bytes(done.bytes_before)} to {spell_bytes(done.bytes_after)}"
+        say(
+            f"Removed {done.checkpoints} checkpoint(s) of deleted runs, {done.blobs} blob(s) and {done.leftovers} "
+            f"leftover pack(s). The store went {sizes}."
+        )
+    if done.uncleared:
+        raise typer.Exit(1)
 
 
 @app.command()

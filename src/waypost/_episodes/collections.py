@@ -14,6 +14,7 @@ from msgspec import Struct
 
 from waypost._base.errors import RunNotFound, StoreDamaged, UsageError, warn
 from waypost._base.machine import host_name
+from waypost._base.text import name_some
 from waypost._episodes import baseline as baselines
 from waypost._episodes import finishing
 from waypost._episodes.baseline import Baseline
@@ -118,9 +119,12 @@ class Baselines:
         storage = storage_of(self._store)
         found = baselines.find(storage, name)
         doomed = [found] if "@" in str(name) else baselines.stored(storage, f"{name}@")
-        for view, facts in _views(self._store):
-            if facts.baseline in map(str, doomed):
-                raise UsageError(f"Episode {view.id} stands on {facts.baseline}. Delete its episodes first.")
+        users = {view.id: facts.baseline for view, facts in _views(self._store) if facts.baseline in map(str, doomed)}
+        if users:
+            first, *others = users
+            too = f", and so do {name_some(others)}" if others else ""
+            advice = "Delete its episodes first, with `waypost episode delete ID`"
+            raise UsageError(f"Episode {first} stands on {users[first]}{too}. {advice}.")
         for baseline in doomed:
             baselines.forget(storage, baseline)
         return [Baseline(baseline) for baseline in doomed]

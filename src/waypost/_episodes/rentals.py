@@ -58,20 +58,29 @@ def rented(storage: Storage, runtime: str) -> dict[str, dict[str, str]]:
     return {handle: dict(labels) for handle, labels in found.items() if labels.get(OWNER) == owner}
 
 
-def before_gc(store: Store) -> list[str]:
-    """Returns the episodes whose retention had run out."""
+def check_reachable(storage: Storage, runtimes: Iterable[str]) -> None:
+    """Raises `RuntimeUnavailable` if one that is hosted does not answer, or refuses the key."""
+    for runtime in runtimes:
+        rented(storage, runtime)
+
+
+def before_gc(store: Store) -> tuple[list[str], list[str]]:
+    """Returns `Collected.expired` and `Collected.uncleared`."""
     expired = delete_expired(store)
-    give_back(store, [root.name.removeprefix(_KIND) for root in storage_of(store).roots.list_roots(_KIND)])
-    return expired
+    runtimes = [root.name.removeprefix(_KIND) for root in storage_of(store).roots.list_roots(_KIND)]
+    return expired, give_back(store, runtimes)
 
 
-def give_back(store: Store, runtimes: Iterable[str]) -> None:
-    """End what the store no longer needs at those of the `runtimes` that are hosted."""
+def give_back(store: Store, runtimes: Iterable[str]) -> list[str]:
+    """End what the store no longer needs at those of the `runtimes` that are hosted. Returns those where it failed."""
+    uncleared = []
     for runtime in runtimes:
         try:
             _give_back(store, runtime)
         except WaypostError as error:  # the caller's own work can still be done
-            warn(f"waypost could not clear up on {runtime}, where this store may still be paying: {error}")
+            warn(f"Could not clear up on {runtime}, where this store may still be paying: {error}")
+            uncleared.append(runtime)
+    return uncleared
 
 
 def _give_back(store: Store, runtime: str) -> None:

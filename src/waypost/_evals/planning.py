@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from waypost._base.errors import UsageError, WaypostError, warn
 from waypost._base.text import name_some
 from waypost._episodes import baseline as baselines
-from waypost._episodes import finishing
+from waypost._episodes import finishing, rentals
 from waypost._episodes.baseline import StoredBaseline
 from waypost._episodes.build import build
 from waypost._episodes.contract import facts_in
@@ -266,6 +266,8 @@ def find_baselines(
         baseline = baselines.find(storage_of(store), pinned)
         _register_secrets(store, baseline.recipe, here)
         _check_runtime(store, suite, baseline.recipe, here)
+        if here:
+            rentals.check_reachable(storage_of(store), [baseline.recipe.runtime])
         return {task.id: str(baseline) for task in suite.tasks}, {}
     if suite.images:
         recipes, failures = _build_images(suite, jobs, tell)
@@ -335,6 +337,8 @@ def _read_recipes(store: Store, suite: Suite, here: bool) -> dict[str, Recipe]:
         except UsageError as error:
             raise UsageError(f"{suite.path}, task {task.id!r}, the key 'baseline': {error}") from None
         recipes[task.baseline] = recipe
+    if here:  # or each attempt would meet a wrong key, and be retried for it
+        rentals.check_reachable(storage_of(store), {recipe.runtime for recipe in recipes.values()})
     return recipes
 
 
@@ -349,6 +353,8 @@ def _check_runtime(store: Store, suite: Suite, recipe: Recipe, here: bool) -> No
 def _still_valid(store: Store, name: str, reference: str, recipe: Recipe) -> StoredBaseline:
     """The build that the evaluation began on, unless the suite now asks for another recipe."""
     baseline = baselines.find(storage_of(store), name)
+    if (began_on := baseline.recipe.runtime) != recipe.runtime:
+        raise UsageError(f"This evaluation began on {began_on}, not {recipe.runtime}. Pass --runtime {began_on}.")
     if baseline.recipe != recipe:
         raise UsageError(f"The baseline {reference} has changed since this evaluation began. {_ANEW}.")
     if _is_file(reference) and not _is_current(baseline):

@@ -42,6 +42,7 @@ class Collected(Struct, frozen=True, kw_only=True):
         leftovers: How many packs that held nothing indexed, such as those of killed writers.
         bytes_before: The size of the database and the packs together, before.
         bytes_after: And afterwards.
+        uncleared: The hosted runtimes on which it could not clear up, so that a sandbox may still run there.
     """
 
     expired: list[str]
@@ -50,10 +51,11 @@ class Collected(Struct, frozen=True, kw_only=True):
     leftovers: int
     bytes_before: int
     bytes_after: int
+    uncleared: list[str] = []
 
 
-def collect(storage: Storage, expired: list[str]) -> Collected:
-    """Remove what nothing needs. `expired` is only reported."""
+def collect(storage: Storage, expired: list[str], uncleared: list[str]) -> Collected:
+    """Remove what nothing needs. `expired` and `uncleared` are only reported."""
     before = _size(storage)
     with lock.alone(storage):
         checkpoints = erase_deleted(storage)
@@ -76,6 +78,7 @@ def collect(storage: Storage, expired: list[str]) -> Collected:
         leftovers=leftovers,
         bytes_before=before,
         bytes_after=_size(storage),
+        uncleared=uncleared,
     )
 
 

@@ -195,9 +195,14 @@ class Upkeep(StorePart):
         from waypost._runtimes.scratch import clear_scratch
 
         clear_scratch(self._storage.folder)
+        expired: list[str] = []
+        uncleared: list[str] = []
         with self._storage.reserve.lent():
-            expired = [id for delete_expired in extensions.plugged_in("before_gc") for id in delete_expired(self)]
-            return collect.collect(self._storage, expired)
+            for before_gc in extensions.plugged_in("before_gc"):
+                ids, runtimes = before_gc(self)
+                expired += ids
+                uncleared += runtimes
+            return collect.collect(self._storage, expired, uncleared)
 
     def verify(self) -> verifying.StoreVerdict:
         """Check every checksum and link. Damage is returned, with each run's last good checkpoint, not raised."""

@@ -80,7 +80,8 @@ class Runtime(Protocol):
         """Run a shell line at most once, as root and with the image's variables, and return its exit code.
 
         Wait for as long as it takes. Its output is not needed. A process that it leaves in a session of its own must
-        live on. The line holds no secret, so it may be logged. If the signal N kills it, return 128 + N, or -N.
+        live on. The line holds no secret, so it may be logged. It must start with no signal ignored, since a shell
+        cannot undo that. If the signal N kills it, return 128 + N, or -N.
         """
 
     def upload(self, sandbox: str, path: str, content: IO[bytes]) -> None:

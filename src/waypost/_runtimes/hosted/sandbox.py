@@ -101,7 +101,7 @@ class HostedSandbox(Sandbox):
             if mount.writable:
                 raise RuntimeUnavailable(
                     f"{name} cannot give the writable mount at {mount.target}, which a linked git worktree needs too. "
-                    "Drop it, work in a clone, or use a local runtime."
+                    "Drop the mount, work in a clone, or use a local runtime, as with --runtime bubblewrap."
                 )
         for limit, value in asdict(spec.limits).items():
             if value is not None and limit not in cls.enforceable:
@@ -262,11 +262,11 @@ class HostedSandbox(Sandbox):
             try:
                 self._destroy()
             except RuntimeUnavailable as error:
-                ending = f"{self._record.idle_seconds} idle seconds, or `waypost gc`, will end it"
+                ending = f"it ends after {self._record.idle_seconds} idle seconds, or at the next `waypost gc`"
                 if self._record.handle:
                     warn(f"If the sandbox {self._record.handle} still runs, {ending}. {error}")
-                else:
-                    warn(f"{error} Should a sandbox have been made all the same, {ending}.")
+                else:  # the order's own failure says why
+                    warn(f"If {self.runtime} has made a sandbox for the order that failed, {ending}.")
         if self._is_ours():
             try:
                 self._workspace.finish()
