@@ -172,3 +172,21 @@ def test_a_last_heartbeat_does_not_open_a_closed_store_again(tmp_path):
     store.close()
     hearts[0].join()
     assert [path.name for path in (tmp_path / "other").glob("waypost.db*")] == ["waypost.db"]
+
+
+def test_a_lease_whose_commit_failed_and_yet_landed_ends_when_its_store_closes(store, monkeypatch):
+    store.run("r", goal="Go.").close()
+    with waypost.Store(lease_seconds=600) as unlucky:
+        execute = unlucky._storage.db.execute
+
+        def fail_after_commit(sql, *values, **options):
+            changed = execute(sql, *values, **options)
+            if sql == "COMMIT":
+                raise waypost.StoreFailed("The log could not be folded.")
+            return changed
+
+        monkeypatch.setattr(unlucky._storage.db, "execute", fail_after_commit)
+        with pytest.raises(waypost.StoreFailed):
+            unlucky.run("r")
+    with store.run("r") as run:
+        assert run.goal == "Go."

@@ -70,7 +70,7 @@ class Machine:
         attach.boot_id = lambda: str(self.boots)
         attach.folder_identity = lambda path: (1, 1)
         side_by_side.on_thread = _at_once
-        leases.Leases.keep = lambda self, lease: self._held.add(lease)  # with no heartbeat
+        leases.Leases._start_heart = lambda self: None
 
     def pass_time(self, seconds):
         self.now += seconds

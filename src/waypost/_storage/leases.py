@@ -144,6 +144,7 @@ class Leases:
         self._lock = threading.Lock()
         self._held: set[Lease] = set()
         self._unreleased: set[Lease] = set()
+        self._unkept: set[Lease] = set()  # their commits are under way, or failed and may have landed all the same
         self._heart: threading.Thread | None = None
         self._hearts: list[threading.Thread] = []  # with those that were told to stop, and may be in their last beat
         self._wake = threading.Event()
@@ -221,7 +222,9 @@ class Leases:
         taken_from = ""
         if holder is not None and not self._has_given_up(run, token) and not self.presence.is_dead(holder):
             taken_from = holder
-        return Lease(run, token + 1, holder is not None, last_beat, taken_from=taken_from, last_holder=holder or "")
+        lease = Lease(run, token + 1, holder is not None, last_beat, taken_from=taken_from, last_holder=holder or "")
+        self._unkept.add(lease)
+        return lease
 
     def _has_given_up(self, run: int, token: int) -> bool:
         return any((old.run, old.token) == (run, token) for old in self._unreleased.copy())
@@ -230,11 +233,15 @@ class Leases:
         """Renew the lease, on a thread, until it is released."""
         with self._lock:
             self._held.add(lease)
+            self._unkept.discard(lease)
             if self._heart is None or not self._heart.is_alive():
-                self._wake = threading.Event()
-                self._heart = threading.Thread(target=self._beat, args=(self._wake,), name="waypost-lease", daemon=True)
-                self._heart.start()
-                self._hearts = [*filter(threading.Thread.is_alive, self._hearts), self._heart]
+                self._start_heart()
+
+    def _start_heart(self) -> None:
+        self._wake = threading.Event()
+        self._heart = threading.Thread(target=self._beat, args=(self._wake,), name="waypost-lease", daemon=True)
+        self._heart.start()
+        self._hearts = [*filter(threading.Thread.is_alive, self._hearts), self._heart]
 
     def _beat(self, wake: threading.Event) -> None:
         while not wake.wait(min(HEARTBEAT_SECONDS, self.seconds / 4)):
@@ -343,8 +350,9 @@ class Leases:
             self._wake.set()
         for heart in self._hearts:  # or a last beat would connect again, and stay connected
             heart.join()
-        self.presence.withdraw(leave_proof=bool(self._unreleased))
+        self.presence.withdraw(leave_proof=bool(self._unreleased or self._unkept))
         self._unreleased.clear()
+        self._unkept.clear()
 
 
 _open: weakref.WeakSet[Leases] = weakref.WeakSet()
