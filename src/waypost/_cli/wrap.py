@@ -72,8 +72,8 @@ def wrap(
     waypost's options before `--`, and the agent's command after it.
 
     Examples:
-        waypost wrap --id fix -- claude --allowedTools=Bash,Edit,Write -p "Make the tests pass."
-        waypost wrap --max-turns 50 -- codex exec --sandbox workspace-write "Make the tests pass."
+        waypost wrap --id fix -- claude --allowedTools=Bash,Edit -p "Fix CI."
+        waypost wrap --max-turns 50 -- codex exec -s workspace-write "Fix CI."
     """
     given = dict(locals())
     given["id"] = id if id is not None else f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
