@@ -5,7 +5,9 @@ from __future__ import annotations
 import json
 import logging
 import math
+import os
 import sys
+import time
 from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Any
@@ -187,3 +189,8 @@ def confirm(question: str, yes: bool) -> None:
     if not sys.stdin.isatty():
         raise UsageError(f"{question} There is no terminal to ask on, so pass --yes.")
     typer.confirm(printable(question), abort=True, err=True)
+
+
+def new_run_id(random_bytes: int = 2) -> str:
+    """For a run that the user has given none."""
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(random_bytes).hex()}"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import shlex
 import threading
 import time
@@ -17,7 +16,7 @@ from msgspec.structs import replace
 from waypost._base.directions import Directions
 from waypost._base.errors import RunPaused, UsageError, WaypostError, install_advice
 from waypost._cli import completion, running
-from waypost._cli.app import JsonOption, StoreOption, app, open_store, say, say_json
+from waypost._cli.app import JsonOption, StoreOption, app, new_run_id, open_store, say, say_json
 from waypost._cli.next_step import directions_of, waiting_error
 from waypost._cli.run_status import spell_result, summary
 from waypost._cli.settings import parse_json, parse_policy, read_system_prompt, secrets_for
@@ -243,7 +242,7 @@ def submit(
 
     if goal is None and id is None:
         raise UsageError("There is nothing to submit. Give a goal in quotes, or the --id of a run.")
-    id = id if id is not None else f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(4).hex()}"
+    id = id if id is not None else new_run_id(random_bytes=4)
     with open_store(store) as opened:
         fleet = _fleet_if_shared(opened, temporal, queue)
         set_secrets(opened, secrets_for({"env_file": env_file, "secret": secret or []}))

@@ -6,7 +6,6 @@ import contextlib
 import os
 import signal
 import threading
-import time
 from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
@@ -16,7 +15,18 @@ import typer
 from waypost._base.errors import OpenCall, RunBusy, RunNotFound, RunPaused, RunWaiting, UsageError, WaypostError
 from waypost._base.media import Media
 from waypost._cli import completion
-from waypost._cli.app import JsonOption, RunId, StoreOption, app, complain, open_store, say, say_json, spell_cost
+from waypost._cli.app import (
+    JsonOption,
+    RunId,
+    StoreOption,
+    app,
+    complain,
+    new_run_id,
+    open_store,
+    say,
+    say_json,
+    spell_cost,
+)
 from waypost._cli.approving import ask_approval, has_terminal
 from waypost._cli.fleet_handoff import awaits_workers, leave_to_workers
 from waypost._cli.model_option import model_named
@@ -217,7 +227,7 @@ def run(
     if attach and goal is None:
         raise UsageError("--attach goes with a goal. Start the run, then use `waypost resume ID --attach FILE`.")
     given["goal"] = _with_attachments(goal, given.pop("attach"))
-    given["id"] = id if id is not None else f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+    given["id"] = id if id is not None else new_run_id()
     _drive(given)
 
 

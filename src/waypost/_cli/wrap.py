@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import os
-import time
 from typing import Annotated
 
 import typer
 
 from waypost._base.errors import RunNotFound
-from waypost._cli.app import StoreOption, app, open_store
+from waypost._cli.app import StoreOption, app, new_run_id, open_store
 from waypost._cli.running import (
     Deadline,
     Differences,
@@ -76,7 +74,7 @@ def wrap(
         waypost wrap --max-turns 50 -- codex exec -s workspace-write "Fix CI."
     """
     given = dict(locals())
-    given["id"] = id if id is not None else f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+    given["id"] = id if id is not None else new_run_id()
     with open_store(store) as opened:
         try:
             earlier = opened.read(given["id"])

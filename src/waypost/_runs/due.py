@@ -10,7 +10,7 @@ from msgspec import Struct
 from waypost._base.errors import WAITS, RunNotFound
 from waypost._effects.ledger import Ledger
 from waypost._journal.reader import Journal
-from waypost._journal.records import Progress
+from waypost._journal.records import Pending, Progress
 from waypost._storage import Storage
 from waypost._storage.catalog import Point
 from waypost._storage.schedule import Entry
@@ -82,7 +82,11 @@ def will_go_on(storage: Storage, run: int) -> bool:
 
 def open_children(progress: Progress) -> list[str]:
     """The ids of those whose calls have no outcome."""
-    return [pending.child for pending in progress.pending if pending.child and not pending.of_call]
+    return [call.child for call in _calls_with_children(progress)]
+
+
+def _calls_with_children(progress: Progress) -> list[Pending]:
+    return [pending for pending in progress.pending if pending.child and not pending.of_call]
 
 
 def _outlook_of_child(storage: Storage, id: str) -> Outlook:
@@ -104,7 +108,7 @@ def _has_work(progress: Progress, children: list[Outlook], *, owner_died: bool) 
 def _has_unseen_holds(progress: Progress, children: list[Outlook]) -> bool:
     """Whether a child waits, and its call was interrupted before the parent had copied why."""
     held = {pending.of_call or pending.id for pending in progress.pending if pending.hold or pending.of_call}
-    calls = [pending for pending in progress.pending if pending.child and not pending.of_call]
+    calls = _calls_with_children(progress)
     waiting = [call for call, child in zip(calls, children, strict=True) if child.status in ("waiting", "sleeping")]
     return any(call.id not in held for call in waiting)
 

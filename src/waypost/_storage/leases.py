@@ -145,9 +145,8 @@ class Leases:
         self._held: set[Lease] = set()
         self._unreleased: set[Lease] = set()
         self._unkept: set[Lease] = set()  # their commits are under way, or failed and may have landed all the same
-        self._heart: threading.Thread | None = None
-        self._hearts: list[threading.Thread] = []  # with those that were told to stop, and may be in their last beat
-        self._wake = threading.Event()
+        self._hearts: list[threading.Thread] = []  # all but the last were told to stop, and may be in a last beat
+        self._wake = threading.Event()  # tells the last to stop
 
     def is_live(self, holder: str | None, expires: float) -> bool:
         """Whether a lease with this holder and expiry still keeps others out."""
@@ -234,14 +233,15 @@ class Leases:
         with self._lock:
             self._held.add(lease)
             self._unkept.discard(lease)
-            if self._heart is None or not self._heart.is_alive():
+            is_beating = self._hearts and self._hearts[-1].is_alive() and not self._wake.is_set()
+            if not is_beating:
                 self._start_heart()
 
     def _start_heart(self) -> None:
         self._wake = threading.Event()
-        self._heart = threading.Thread(target=self._beat, args=(self._wake,), name="waypost-lease", daemon=True)
-        self._heart.start()
-        self._hearts = [*filter(threading.Thread.is_alive, self._hearts), self._heart]
+        heart = threading.Thread(target=self._beat, args=(self._wake,), name="waypost-lease", daemon=True)
+        heart.start()
+        self._hearts = [*filter(threading.Thread.is_alive, self._hearts), heart]
 
     def _beat(self, wake: threading.Event) -> None:
         while not wake.wait(min(HEARTBEAT_SECONDS, self.seconds / 4)):
@@ -333,7 +333,6 @@ class Leases:
         with self._lock:
             self._held.discard(lease)
             if not self._held and not self._unreleased:  # or the thread would keep a dropped store open
-                self._heart = None
                 self._wake.set()
 
     def part_from_parent(self) -> None:
@@ -346,7 +345,6 @@ class Leases:
         for lease in self._held | self._unreleased:
             self.release(lease)
         with self._lock:
-            self._heart = None
             self._wake.set()
         for heart in self._hearts:  # or a last beat would connect again, and stay connected
             heart.join()

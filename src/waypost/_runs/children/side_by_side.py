@@ -129,7 +129,7 @@ class _Team:
         own_holds = [each for each in own if each.hold and not (each.of_call and each.child)]
         if own_holds:
             return any(hold.wake_at and hold.wake_at <= session.storage.now() for hold in own_holds)
-        if not any(each.of_call and each.child for each in own):
+        if not session.draft.copies_of_holds(id):
             return not any(each.hold for each in session.fold.progress.pending if not each.of_call)
         with contextlib.suppress(RunNotFound):
             child = session.storage.catalog.find(pending.child).number
