@@ -74,6 +74,101 @@ def test_the_loop_runs_on_while_a_commit_waits_for_the_disk(store):
     asyncio.run(main())
 
 
+def call_once(function):
+    async def main():
+        async with AsyncStore() as store:
+            async with store.run("r", goal="Go.") as run:
+                run.append(reply((function.name, {})))
+                await run.advance([function])
+            return results(await store.read("r"))
+
+    return main()
+
+
+def before_a_tool_thread_starts(monkeypatch, action):
+    start = threading.Thread.start
+
+    def start_later(thread):
+        if thread.name == "waypost-tool":
+            action()
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", start_later)
+
+
+def test_the_loop_runs_on_while_a_tool_waits_for_its_thread(monkeypatch):
+    answers = []
+
+    @tool(effect="external")
+    def pay():
+        return "paid"
+
+    async def main():
+        loop = asyncio.get_running_loop()
+
+        def ask_the_loop():
+            answered = threading.Event()
+            loop.call_soon_threadsafe(answered.set)
+            answers.append(answered.wait(20))
+
+        before_a_tool_thread_starts(monkeypatch, ask_the_loop)
+        return await call_once(pay)
+
+    assert asyncio.run(main()) == ["paid"]
+    assert answers == [True]
+
+
+def test_a_thread_that_cannot_start_fails_its_call_and_no_later_one(monkeypatch):
+    refusals = [RuntimeError("can't start new thread")]
+
+    def refuse_once():
+        if refusals:
+            raise refusals.pop()
+
+    @tool(effect="read")
+    def look():
+        return "seen"
+
+    before_a_tool_thread_starts(monkeypatch, refuse_once)
+    asyncio.run(call_once(look))
+    failed, seen = asyncio.run(call_once(look))
+    assert "can't start new thread" in failed
+    assert seen == "seen"
+
+
+def test_what_a_plain_tool_leaves_on_its_thread_does_not_reach_the_next_call():
+    mine = threading.local()
+
+    @tool(effect="external")
+    def count():
+        mine.calls = getattr(mine, "calls", 0) + 1
+        return f"call {mine.calls}"
+
+    asyncio.run(call_once(count))
+    assert asyncio.run(call_once(count)) == ["call 1", "call 1"]
+
+
+def test_plain_tools_start_in_a_forked_child(cli):
+    program = """
+import asyncio, os, waypost
+
+@waypost.tool(effect="external")
+def name() -> str:
+    return str(os.getpid())
+
+async def main():
+    async with waypost.AsyncStore() as store, store.run(str(os.getpid())) as run:
+        print(await run.perform("name", name) == str(os.getpid()), flush=True)
+
+asyncio.run(main())
+if os.fork():
+    os.wait()
+else:
+    asyncio.run(main())
+"""
+    assert cli.python(program).stdout.split() == ["True", "True"]
+
+
 def test_reads_overlap_and_effects_do_not():
     async def main():
         barrier, order = asyncio.Barrier(3), []

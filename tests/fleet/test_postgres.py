@@ -18,7 +18,7 @@ from support.history import call, mailer, noise, save
 from support.pasting import offered, paste
 from support.tools import folder_content, reply, wait_until
 from waypost._base.errors import LeaseLost
-from waypost._effects.invoke import on_thread
+from waypost._base.threads import on_thread
 from waypost._storage.blobs import Batch
 from waypost._storage.existing import store_exists
 from waypost._storage.shared import schema

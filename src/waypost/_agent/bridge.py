@@ -10,7 +10,7 @@ from collections.abc import AsyncGenerator, Callable, Generator
 
 from waypost._agent.events import Event
 from waypost._base.errors import RunPaused
-from waypost._effects.invoke import on_thread
+from waypost._base.threads import on_thread
 from waypost._runs.access import session_of
 from waypost._runs.api.run import Run
 from waypost._runs.calls.async_drive import to_the_end

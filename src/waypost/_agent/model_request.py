@@ -13,7 +13,7 @@ from waypost._agent.outages import Outage
 from waypost._base import faults
 from waypost._base.errors import WaypostError
 from waypost._base.retry import POLL_SECONDS, backoff
-from waypost._effects.invoke import on_thread
+from waypost._base.threads import on_thread
 from waypost._runs.harness import harness
 from waypost._runs.session.limits import checkpoint_after_timeout
 from waypost._runs.session.session import Session

@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from msgspec import Struct
 
 from waypost._base.errors import RunPaused, RunWaiting, SandboxLost, Terminated, ToolFailed
+from waypost._base.threads import on_thread_soon
 from waypost._effects.tools import TimeLimit
 
 if TYPE_CHECKING:
     import asyncio
-    from concurrent.futures import Future
 
 T = TypeVar("T")
 Halt = RunWaiting | RunPaused | SandboxLost
@@ -71,23 +71,6 @@ def halt_in(error: BaseException | None) -> Halt | None:
 def raise_halt(outcome: Outcome) -> None:
     if halt := halt_in(outcome.error):
         raise halt
-
-
-def on_thread(function: Callable[[], T]) -> Future[T]:
-    """A daemon thread, not a pool: a function that hangs must block neither others nor the exit."""
-    from concurrent.futures import Future
-
-    future: Future[T] = Future()
-    future.set_running_or_notify_cancel()
-
-    def work() -> None:
-        try:
-            future.set_result(function())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=contextvars.copy_context().run, args=(work,), name="waypost-tool", daemon=True).start()
-    return future
 
 
 def invoke(invocations: list[Invocation], loop: asyncio.AbstractEventLoop | None) -> list[Outcome]:
@@ -177,7 +160,7 @@ async def _attempt(invocation: Invocation) -> Any:
         in_effect.set(True)  # it has a task, and so a context, of its own
     if invocation.is_async:
         return await invocation.function(**invocation.arguments)
-    value = await asyncio.wrap_future(on_thread(lambda: _without_stop_iteration(invocation)))
+    value = await asyncio.wrap_future(on_thread_soon(lambda: _without_stop_iteration(invocation)))
     return await value if isinstance(value, Awaitable) else value
 
 

@@ -12,7 +12,7 @@ from temporalio.envconfig import ClientConfig
 from temporalio.service import RPCError
 
 from waypost._base.errors import UsageError, WaypostError, describe
-from waypost._effects.invoke import on_thread
+from waypost._base.threads import on_thread
 
 T = TypeVar("T")
 

@@ -26,7 +26,7 @@ from waypost._base.errors import (
     warn,
 )
 from waypost._base.secrets import Secrets
-from waypost._effects.invoke import on_thread
+from waypost._base.threads import on_thread
 from waypost._episodes import baseline as baselines
 from waypost._episodes.recipe import Recipe
 from waypost._evals.attempts import Worker, secrets_to_hide

@@ -17,7 +17,7 @@ from temporalio.service import RPCError, RPCStatusCode
 from temporalio.worker import Worker as TemporalWorker
 
 from waypost._base.errors import LeaseLost, RunBusy, WaypostError, describe, warn
-from waypost._effects.invoke import on_thread
+from waypost._base.threads import on_thread
 from waypost._fleet.connection import Temporal
 from waypost._fleet.endings import AGAIN
 from waypost._fleet.evaluations import AttemptDriver

@@ -16,9 +16,9 @@ from msgspec.structs import replace
 
 from waypost._base.codec import encode
 from waypost._base.errors import RunPaused, RunWaiting, UsageError
+from waypost._base.threads import on_thread_soon
 from waypost._dialects import Reply, ToolCall, answered
 from waypost._dialects.prices import has_price
-from waypost._effects.invoke import on_thread
 from waypost._effects.results import as_data
 from waypost._effects.tools import AnyTool
 from waypost._journal.extensions import FRAMEWORK
@@ -50,7 +50,7 @@ _OWN_LOOP_ONLY = ("policy", "context_window", "handover_turns", "archive", "rule
 
 async def in_thread(work: Callable[..., T], *args: Any) -> T:
     """For work that may wait for a lease or a save. In a pool, waiters could keep out what they wait for."""
-    return await to_the_end(asyncio.wrap_future(on_thread(lambda: work(*args))))
+    return await to_the_end(asyncio.wrap_future(on_thread_soon(lambda: work(*args))))
 
 
 def opened(store: AnyStore) -> Store:

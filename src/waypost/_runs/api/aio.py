@@ -11,7 +11,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 from waypost._base.retry import POLL_SECONDS, await_while_busy
 from waypost._base.secrets import SecretSource
-from waypost._effects.invoke import on_thread
+from waypost._base.threads import on_thread
 from waypost._effects.toolkit import Offered, Toolkit
 from waypost._effects.tools import AnyTool
 from waypost._runs import assumptions

@@ -10,7 +10,8 @@ from functools import partial
 from typing import Any
 
 from waypost._base.errors import RunNotFound, RunPaused, RunWaiting
-from waypost._effects.invoke import Invocation, on_thread
+from waypost._base.threads import on_thread
+from waypost._effects.invoke import Invocation
 from waypost._runs.calls.drive import drive
 from waypost._runs.calls.job import Steps
 from waypost._runs.calls.waiting import hold_run

@@ -12,7 +12,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from waypost._base.errors import StoreDamaged, UsageError, WaypostError, describe, warn
-from waypost._effects.invoke import Invocation, invoke, on_thread
+from waypost._base.threads import on_thread
+from waypost._effects.invoke import Invocation, invoke
 from waypost._runs.access import AnyStore, storage_of
 from waypost._runs.options import check_positive
 from waypost._runs.worker.submitting import check_queue
