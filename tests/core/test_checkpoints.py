@@ -235,8 +235,7 @@ class TestPolicies:
         with store.run("r", goal="Go.", policy=Policy(every_seconds=600)) as run:
             call(run, look)
             assert run.seq == 1
-            saved = run._session.saved
-            run._session.saved = type(saved)(saved.time - 601, saved.turn, saved.tree)
+            run._session.draft.saved_time -= 601
             call(run, look)
             assert run.seq == 2
 

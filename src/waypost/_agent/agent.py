@@ -33,7 +33,6 @@ from waypost._runs.children.folders import FolderUse, check_folder_use
 from waypost._runs.children.opening import open_child
 from waypost._runs.lifecycle import open_session
 from waypost._runs.options import Budget, Content, RunOptions, check_options, check_positive
-from waypost._runs.session.driver import LoopPolicy
 from waypost._runs.session.limits import no_price
 from waypost._runs.session.session import Session
 from waypost._runtimes.host import HostRuntime
@@ -267,7 +266,7 @@ def _refuse_others(session: Session) -> None:
     id = session.run.id
     if EPISODE.of(session.fold.setup) is not None:
         raise UsageError(f"Run {id} is an episode, whose commands must not run on the host. Use EpisodeAgent.")
-    session.memos[LoopPolicy].check_may(id, "carry it on")
+    session.driver.policy.check_may(id, "carry it on")
 
 
 def _ending_in_events(id: str, events: Iterator[Event]) -> Generator[Event, None, None]:

@@ -15,7 +15,6 @@ from waypost._runs.access import session_of
 from waypost._runs.api.run import Run
 from waypost._runs.calls.async_drive import to_the_end
 from waypost._runs.session import stopping
-from waypost._runs.session.driver import Driver
 
 Start = Callable[[Callable[[Run], None]], Generator[Event, None, None]]
 
@@ -40,7 +39,7 @@ class _Bridge:
                 self.taken.acquire()  # as with `stream`, nothing more happens until the consumer asks for more
 
     def _on_open(self, run: Run) -> None:
-        session_of(run).memos[Driver].event_loop = self._event_loop
+        session_of(run).driver.event_loop = self._event_loop
         self._opened.append(run)
         if self._left.is_set():
             run.pause("it was cancelled")

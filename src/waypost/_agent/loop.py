@@ -21,8 +21,8 @@ from waypost._runs.api.run import Run
 from waypost._runs.calls.drive import drive
 from waypost._runs.calls.toolkit import toolkit_for
 from waypost._runs.conversation.replies import last_setback, note_cut_reply
-from waypost._runs.session.driver import Driver, drive_with
 from waypost._runs.session.limits import checkpoint_if_due
+from waypost._runs.session.spending import Spending
 
 Confirm = Callable[[OpenCall], bool | str | None]
 
@@ -47,7 +47,8 @@ class Loop:
         self._run = run
         self._session = session_of(run)
         self._settings = settings
-        drive_with(self._session, settings.model.name, settings.base_url)
+        self._session.driver.use_model(settings.model.name)
+        self._session.memos[Spending].use_model(settings.model.name, settings.base_url)
 
     def review_last_reply(self) -> None:
         """An earlier owner may have taken for an answer what is none."""
@@ -92,7 +93,7 @@ class Loop:
     def _settle_next(self, tools: list[Offered]) -> Iterator[Event]:
         session = self._session
         heard: list[tuple[ToolCall, str, bool]] = []
-        session.memos[Driver].on_result = lambda *result: heard.append(result)
+        session.driver.on_result = lambda *result: heard.append(result)
         first = session.draft.open_calls[0]
         yield from self._after_staging(self._about("call", first))
         drive(session, settle_next(session, toolkit_for(session, tools)))
@@ -107,7 +108,7 @@ class Loop:
     def _ask_for_approval(self, waiting: RunWaiting) -> bool:
         """False if the run is to go on waiting."""
         confirm = self._settings.confirm
-        toolkit = self._session.toolkit
+        toolkit = self._session.driver.toolkit
         if confirm is None or toolkit is None or waiting.run != self._run.id or not waiting.holds:
             return False
         holds = [hold for hold in waiting.holds if hold.needs_person]

@@ -8,7 +8,6 @@ from waypost._base.retry import backoff
 from waypost._journal.records import Pending
 from waypost._runs.calls.timers import LINGER_SECONDS
 from waypost._runs.calls.waiting import hold_run
-from waypost._runs.session.driver import Driver
 from waypost._runs.session.session import Session
 from waypost._runs.session.standing import spell_time
 
@@ -26,7 +25,7 @@ class Outage:
     def __init__(self, session: Session, model: str) -> None:
         self._session = session
         self._model = model
-        self._is_worker = session.memos[Driver].is_worker
+        self._is_worker = session.driver.is_worker
         earlier = session.draft.pending(_ID)
         self._sleeps = earlier.tries if earlier else 0
         self._since = earlier.failing_since if earlier else 0.0

@@ -232,7 +232,7 @@ def _saver(episode: OwnedEpisode, seconds: float, draining: Callable[[], bool]) 
     def save_if_due() -> None:
         if draining():
             raise RunPaused("Its worker is draining.")
-        if time.time() - episode.session.saved.time >= seconds:
+        if time.time() - episode.session.draft.saved_time >= seconds:
             episode.live_sandbox().flush()
             episode.run.checkpoint()
 

@@ -33,8 +33,9 @@ _ENDING_FIELDS = ("stopped", "agent_exit_code", "agent_log", "seconds", "retries
 
 def note_tools(session: Session) -> None:
     """The journal has only a hash of the tools' schemas, and a row needs them as the model saw them."""
-    schemas = [list(schema) for schema in session.toolkit.schemas] if session.toolkit else []
-    version = session.toolkit.version if session.toolkit else ""
+    toolkit = session.driver.toolkit
+    schemas = [list(schema) for schema in toolkit.schemas] if toolkit else []
+    version = toolkit.version if toolkit else ""
     latest = next((note for note in reversed(session.fold.notes) if note.kind == OfferedTools.KIND), None)
     if latest is None or latest.text != version:
         session.draft.note(OfferedTools(version, schemas))

@@ -205,7 +205,7 @@ class Recorder:
 
     def _commit_any_news(self) -> None:
         session = self._session
-        if not session.draft.is_empty() or session.fold.progress.tree != session.saved.tree:
+        if not session.draft.is_empty() or session.fold.progress.tree != session.draft.saved_tree:
             session.commit("step", files=False, status="active")
 
     def _learn_credentials(self, request: ModelRequest) -> None:

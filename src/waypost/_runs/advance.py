@@ -47,7 +47,7 @@ def advance(session: Session, tools: Iterable[Offered]) -> Steps[bool]:
         yield from _before_model_speaks(session)
     if session.seq == seq or session.draft.has_news():  # else `state` has only just been compared
         checkpoint_if_due(session)
-    session.memos[performing.Performed].has_ended = not speaks
+    session.driver.has_ended = not speaks
     return speaks
 
 

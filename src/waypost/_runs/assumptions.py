@@ -30,7 +30,6 @@ from waypost._runs.calls.settle import Reapprovals
 from waypost._runs.calls.waiting import hold_run
 from waypost._runs.handover.working import hash_file
 from waypost._runs.options import Assumption
-from waypost._runs.session.driver import Driver
 from waypost._runs.session.session import Session
 
 _OUTDATED = "things have changed since you made this call, as the next message says. Make it again if it is right."
@@ -52,7 +51,7 @@ class _LastLook:
 
 def has_beliefs(session: Session) -> bool:
     """A plain transcript gets no notices of time away. Changed files alone are not working state."""
-    if session.memos[Driver].hands_over or session.options.get("assumptions"):
+    if session.driver.hands_over or session.options.get("assumptions"):
         return True
     return session.draft.facts.has_working_state
 
@@ -239,7 +238,7 @@ def _weigh(session: Session, assumed: Assumed, value: Any, problem: str) -> str:
 
 def _read_again(session: Session, idle: float) -> Steps[list[str]]:
     changes = []
-    tools = session.toolkit.by_name if session.toolkit else {}
+    tools = session.driver.toolkit.by_name if session.driver.toolkit else {}
     for reading in session.draft.facts.every(Reading)[-20:]:
         tool = tools.get(reading.tool)
         if tool is None or tool.max_age is None or min(idle, time.time() - reading.checked) < tool.max_age:

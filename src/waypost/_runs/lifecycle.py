@@ -32,7 +32,7 @@ from waypost._runs.handover.working import WorkingNotes
 from waypost._runs.inbox.taking import lift_cancels, take_decisions, take_inbox
 from waypost._runs.options import Budget, RunOptions, check_id, check_options
 from waypost._runs.session import content
-from waypost._runs.session.driver import Driver, LoopPolicy, loop_policy_for, note_window_options
+from waypost._runs.session.driver import loop_policy_for
 from waypost._runs.session.events import tell
 from waypost._runs.session.relatives import Relatives
 from waypost._runs.session.seen import check_seen
@@ -96,7 +96,6 @@ def _open(store: AnyStore, id: str, options: RunOptions, create: bool, prepare: 
     try:
         faults.reach("lease.taken")
         session = Session(storage, run, lease, Secrets(secrets_of(store) | storage.secrets), options)
-        note_window_options(session)
         prepare(session)
         return session
     except BaseException as error:
@@ -116,7 +115,7 @@ def _take_over(session: Session, policy: FolderPolicy | None, check: Callable[[S
             f"Run {session.run.id} has format {written}; this waypost reads up to {FORMAT}. Upgrade waypost."
         )
     session.memos[FolderPolicy] = policy or folder_policy_for(setup)
-    session.memos[LoopPolicy] = loop_policy_for(setup)
+    session.driver.policy = loop_policy_for(setup)
     session.memos[Opening].turn = session.fold.progress.turn
     tell("open", session)
     if session.lease.abandoned and session.seq:
@@ -164,8 +163,8 @@ def _take_up(session: Session, store: AnyStore) -> None:
     if session.parent is None:
         _refuse_child(session)
         if stint := stint_of(session.storage, session.run.id):
-            session.memos[Driver].is_worker = True
-            session.memos[Driver].is_retried = stint.retries
+            session.driver.is_worker = True
+            session.driver.is_retried = stint.retries
             stint.watch(session.stop)
         elif not session.options.get("_midway"):
             lift_cancels(session.storage, session.run.number, has_children=bool(open_children(session.fold.progress)))
@@ -287,7 +286,7 @@ def _budget(session: Session) -> Budget:
     if not submitted:
         return given
     own = {name: limit for name, limit in asdict(given).items() if limit is not None}
-    if session.memos[Driver].is_worker:
+    if session.driver.is_worker:
         return Budget(**own | submitted)
     return Budget(**submitted | own)
 
@@ -391,7 +390,7 @@ def _has_unsaved_work(session: Session) -> bool:
     progress = session.fold.progress
     if progress.status in ("failed", "paused", "queued") and session.fold.answer() is not None:
         return True  # it has finished, and its status has yet to say so
-    if not session.draft.is_empty() or session.draft.marks or progress.tree != session.saved.tree:
+    if not session.draft.is_empty() or session.draft.marks or progress.tree != session.draft.saved_tree:
         return True
     return bool(unsaved_in_git(session))
 
@@ -414,7 +413,7 @@ def _record_error(session: Session, error: Exception) -> None:
     session.reload()
     reason = f"{describe(error, session.secrets.hide):.2000}"
     if not isinstance(error, RunWaiting | RunPaused):
-        will_retry = session.memos[Driver].is_retried
+        will_retry = session.driver.is_retried
         session.commit("failure", files=False, status="queued" if will_retry else "failed", reason=reason)
     elif isinstance(error, RunPaused) or error.run != session.run.id:  # it came out of a tool
         session.commit("pause", files=False, status="paused", reason=reason)

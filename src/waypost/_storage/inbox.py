@@ -43,7 +43,8 @@ class Inbox:
         self._has_kinds = db.migrations >= WITH_WAITS
         self._exists = self._has_kinds or is_shared  # format 1 has the table on PostgreSQL, for messages alone
         self._kind = "kind" if self._has_kinds else "'message'"
-        self._mark = "mark" if self._has_kinds else "''"
+        mark = "mark" if self._has_kinds else "''"
+        self._select_items = f"SELECT number, {self._kind}, body, {mark} FROM mail WHERE run = ?"
 
     def post(self, run: int, kind: ItemKind, body: bytes, mark: str = "") -> None:
         """Inside a transaction. `has_mark` finds the item by `mark`."""
@@ -92,10 +93,11 @@ class Inbox:
 
     def waiting(self, run: int) -> list[Item]:
         """The run's items, the oldest first."""
-        if not self._exists:
+        rows = self._db.query(self._select_items, (run,)) if self._exists else []
+        if not rows:
             return []
-        sql = f"SELECT number, {self._kind}, body, {self._mark} FROM mail WHERE run = ? ORDER BY number"
-        return [Item(number, kind, bytes(body), mark) for number, kind, body, mark in self._db.query(sql, (run,))]
+        # Sorted here: SQLite would set up its sorter at every look, though nearly all find nothing.
+        return sorted(Item(number, kind, bytes(body), mark) for number, kind, body, mark in rows)
 
     def remove(self, run: int, item: Item) -> None:
         """Forget an item, in the transaction that puts it into the journal."""

@@ -36,7 +36,7 @@ from waypost._runs.calls.settle import settle
 from waypost._runs.calls.waiting import hold_run, waiting
 from waypost._runs.inbox.taking import take_inbox
 from waypost._runs.options import RunOptions, check_options
-from waypost._runs.session.driver import LoopPolicy, loop_policy_for
+from waypost._runs.session.driver import loop_policy_for
 from waypost._runs.session.events import tell
 from waypost._runs.session.limits import check_budget
 from waypost._runs.session.spending import Spending
@@ -133,7 +133,7 @@ class Host:
             self.run.close()
             raise UsageError(f"Run {id} {problem}.")
         session.draft.extend(FRAMEWORK, framework)
-        session.memos[LoopPolicy] = loop_policy_for(session.fold.setup)
+        session.driver.policy = loop_policy_for(session.fold.setup)
 
     def close(self, error: BaseException | None = None) -> None:
         self.run.__exit__(None, None if isinstance(error, RunWaiting | RunPaused) else error, None)

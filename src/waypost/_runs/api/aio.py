@@ -25,7 +25,6 @@ from waypost._runs.harness import harness
 from waypost._runs.lifecycle import close_session
 from waypost._runs.options import Assumption, Path, RunOptions, check_options
 from waypost._runs.session import stopping
-from waypost._runs.session.driver import Driver
 from waypost._runs.waits import steps, waiting
 from waypost._runs.waits.undo import UndoReport, undo
 from waypost._storage import printable_location
@@ -74,7 +73,7 @@ class AsyncRun(Owned):
         self._run = run
         self._session.guests.are_welcome = True
         with contextlib.suppress(RuntimeError):  # where its children's async tools run
-            self._session.memos[Driver].event_loop = asyncio.get_running_loop()
+            self._session.driver.event_loop = asyncio.get_running_loop()
 
     async def __aenter__(self) -> Self:
         if task := asyncio.current_task():

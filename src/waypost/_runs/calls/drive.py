@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 
 from waypost._effects.invoke import Invocation, Outcome, invoke
 from waypost._runs.calls.job import Steps
-from waypost._runs.session.driver import Driver
 from waypost._runs.session.session import Session
 
 T = TypeVar("T")
@@ -21,7 +20,7 @@ def drive(session: Session, steps: Steps[T]) -> T:
             with session.lock:
                 invocations = steps.send(outcomes)
             if invocations[0].is_effect:
-                outcomes = invoke(invocations, session.memos[Driver].event_loop)
+                outcomes = invoke(invocations, session.driver.event_loop)
             else:
                 outcomes = _invoke_with_signals(session, invocations)
             if session.is_inherited:  # the function has forked, and has returned in the child too
@@ -37,6 +36,6 @@ def drive(session: Session, steps: Steps[T]) -> T:
 def _invoke_with_signals(session: Session, invocations: list[Invocation]) -> list[Outcome]:
     try:
         session.stop.stop_deferring()
-        return invoke(invocations, session.memos[Driver].event_loop)
+        return invoke(invocations, session.driver.event_loop)
     finally:
         session.stop.defer()

@@ -22,7 +22,6 @@ from waypost._runs.calls.overlap import spare_files_of
 from waypost._runs.calls.replay import failure_mark
 from waypost._runs.handover.window import result_limit
 from waypost._runs.session import content
-from waypost._runs.session.driver import Driver, LoopPolicy
 from waypost._runs.session.events import tell, watchers
 from waypost._runs.session.session import Session
 
@@ -95,7 +94,7 @@ def stage_outcome(session: Session, call: ToolCall, pending: Pending | None, sta
         add_result(session, call, parts or _shown(session, value), failed=status != "done")
         if status != "done" or type(value) is bytes or call.tool in BOOKKEEPING_NAMES:
             _note_result(session, call, status)
-    session.memos[LoopPolicy].on_outcome(draft, call, status, value)
+    session.driver.policy.on_outcome(draft, call, status, value)
     progress = session.fold.progress
     if progress.steps or (pending and (pending.child or progress.failure or status == "failed")):
         _note_for_workflow(session, call, pending, status, value)
@@ -126,7 +125,7 @@ def _note_result(session: Session, call: ToolCall, status: CallStatus) -> None:
     if call.id in failed_commands and status == "done":
         status = "failed"
     failed_commands.discard(call.id)
-    tool = session.toolkit.by_name.get(call.tool) if session.toolkit else None
+    tool = session.driver.toolkit.by_name.get(call.tool) if session.driver.toolkit else None
     is_ours = tool is not None and is_bookkeeping(tool)
     if is_ours or status != "done":
         session.draft.note_result(call.provider_id, status, is_bookkeeping=is_ours)
@@ -141,7 +140,7 @@ def _add_line(session: Session, pending: Pending, line: Effect) -> None:
 
 def add_result(session: Session, call: ToolCall, shown: str | list[Part], *, failed: bool) -> None:
     session.draft.add_result(call, shown, failed=failed)
-    if on_result := session.memos[Driver].on_result:
+    if on_result := session.driver.on_result:
         on_result(call, shown if isinstance(shown, str) else content.as_text(shown), failed)
 
 

@@ -24,11 +24,10 @@ from waypost._runs.session.session import Session
 
 
 class Performed:
-    """A memo of the session: how far this program has come."""
+    """A memo of the session: the effects that this program has asked for."""
 
     def __init__(self) -> None:
-        self.ids: set[str] = set()  # the effects that it has asked for
-        self.has_ended = False  # its last `advance` found nothing more to do
+        self.ids: set[str] = set()
 
 
 def job_from_code(session: Session, name: str, tool: AnyTool, arguments: dict[str, Any]) -> CallJob:
@@ -87,9 +86,9 @@ def hold_forgotten_effects(session: Session) -> None:
 
     If the run has not moved, the program may yet open it again and ask.
     """
-    performed = session.memos[Performed]
-    if not performed.has_ended:
+    if not session.driver.has_ended:
         return
+    performed = session.memos[Performed]
     pendings = session.fold.progress.pending
     unasked = [p for p in pendings if markers.is_performed(p.id) and p.id not in performed.ids and p.effect in OUTSIDE]
     has_gone_past = session.fold.progress.turn > session.memos[Opening].turn

@@ -33,7 +33,6 @@ from waypost._runs.calls.waiting import hold_run, waiting
 from waypost._runs.folder.interruptions import interrupt_now
 from waypost._runs.handover.repeats import warn_of_repeat
 from waypost._runs.harness import harness
-from waypost._runs.session.driver import LoopPolicy
 from waypost._runs.session.marks import mark_for
 from waypost._runs.session.relatives import Relatives, accounted_in_tree, claim_key, release_key
 from waypost._runs.session.session import Session
@@ -181,7 +180,7 @@ def _unaccounted(session: Session, job: CallJob) -> int:
 
 def _own_args(session: Session, call: ToolCall) -> Any:
     """None if the last reply has them."""
-    if call.dialect and not session.memos[LoopPolicy].records_arguments:
+    if call.dialect and not session.driver.policy.records_arguments:
         return None
     return session.secrets.hide(as_data(call.args))
 

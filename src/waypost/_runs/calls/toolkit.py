@@ -9,7 +9,6 @@ from waypost._effects.access import is_bookkeeping
 from waypost._effects.toolkit import Offered, Toolkit
 from waypost._effects.tools import AnyTool, Tool
 from waypost._journal.extensions import TAKEN_NAMES
-from waypost._runs.session.driver import Driver
 from waypost._runs.session.session import Session
 
 
@@ -17,11 +16,13 @@ def toolkit_for(session: Session, tools: Iterable[Offered]) -> Toolkit:
     if isinstance(tools, Tool):
         raise UsageError(f"Tools come in a list. Pass [{tools.name}].")
     listed = list(tools)
-    if session.toolkit is None or session.toolkit.given != listed:
+    toolkit = session.driver.toolkit
+    if toolkit is None or toolkit.given != listed:
         _note_taken_names(session, listed)
-        session.toolkit = Toolkit(listed, _built_in(session))
-        session.draft.set_version("tools", session.toolkit.version)
-    return session.toolkit
+        toolkit = Toolkit(listed, _built_in(session))
+        session.driver.toolkit = toolkit
+        session.draft.set_version("tools", toolkit.version)
+    return toolkit
 
 
 def _note_taken_names(session: Session, listed: list[Offered]) -> None:
@@ -34,7 +35,7 @@ def _note_taken_names(session: Session, listed: list[Offered]) -> None:
 
 def _built_in(session: Session) -> Iterable[AnyTool]:
     progress = session.fold.progress
-    if not (session.memos[Driver].hands_over or progress.context or progress.asks):
+    if not (session.driver.hands_over or progress.context or progress.asks):
         return ()
     from waypost._runs.handover.tools import handover_tools
 

@@ -124,7 +124,7 @@ def fork_files(parent: Session, child: Session) -> None:
         return
     with parent.lock:
         point = parent.head
-        tree = parent.saved.tree
+        tree = parent.draft.saved_tree
     assert tree
     path = made_folder(child.storage, child.run)
     with child.lock:

@@ -10,7 +10,6 @@ from waypost._runs.access import AnyStore, with_more_secrets
 from waypost._runs.children.folders import ChildFolder, FolderUse, borrow, folder_use, fork_files
 from waypost._runs.lifecycle import close_session, open_session
 from waypost._runs.options import RunOptions, check_options
-from waypost._runs.session.driver import Driver
 from waypost._runs.session.relatives import Relatives, ancestors, report_spending
 from waypost._runs.session.session import Session
 
@@ -46,8 +45,8 @@ def open_child(
         if check:
             check(child)
         child.parent = parent
-        child.memos[Driver].event_loop = parent.memos[Driver].event_loop
-        child.memos[Driver].is_worker = parent.memos[Driver].is_worker
+        child.driver.event_loop = parent.driver.event_loop
+        child.driver.is_worker = parent.driver.is_worker
 
     policy = ChildFolder(is_ahead=True)
     if use == "borrow":

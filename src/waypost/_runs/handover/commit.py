@@ -106,7 +106,7 @@ def _stage_handover(session: Session, gathered: _Gathered, is_wanted: bool, refu
         session.draft.add_mark(mark)
     session.draft.start_context(opening, notes, carried, session.options.get("dialect") or fold.setup.dialect)
     session.draft.set_owner(session.owner)
-    session.toolkit = None
+    session.driver.toolkit = None
     return stalls
 
 

@@ -9,7 +9,6 @@ from waypost._journal.notes import Summarised
 from waypost._journal.records import MODEL, USER
 from waypost._runs.handover.commit import hand_over, opening_refusal
 from waypost._runs.handover.window import DUE, FULL, check_goal_fits, context_tokens, learn_window, window
-from waypost._runs.session.driver import LoopPolicy
 from waypost._runs.session.marks import latest_marked
 from waypost._runs.session.session import Session
 
@@ -99,13 +98,13 @@ def _press_for_summary(session: Session) -> None:
 
 def _ask_for_summary(session: Session) -> None:
     session.draft.ask_for_summary()
-    session.toolkit = None  # the next one has the tool to give it with
+    session.driver.toolkit = None  # the next one has the tool to give it with
 
 
 def on_demand(session: Session) -> int:
     """Hand over now, from the journal alone; or, while calls are open, as soon as they are settled."""
     session.check_open()
-    session.memos[LoopPolicy].check_may(session.run.id, "hand it over")
+    session.driver.policy.check_may(session.run.id, "hand it over")
     if session.running:
         raise UsageError(f"A call of run {session.run.id} is running. Hand over once it has ended.")
     if session.draft.open_calls:

@@ -12,7 +12,6 @@ from waypost._context.words import allowance_for
 from waypost._dialects import results_in
 from waypost._effects.results import LEAST_SHOWN
 from waypost._journal.notes import LearnedWindow, Rule
-from waypost._runs.session.driver import Driver
 from waypost._runs.session.session import Session
 
 DUE = 0.7  # of the window: ask for a summary
@@ -29,7 +28,7 @@ def context_tokens(session: Session) -> int:
 
 
 def _schemas(session: Session) -> Any:
-    return session.toolkit.schemas if session.toolkit else None
+    return session.driver.toolkit.schemas if session.driver.toolkit else None
 
 
 def _window_source(session: Session) -> list[Any]:
@@ -42,7 +41,7 @@ def window(session: Session, tokens: int = _SMALLEST_WINDOW) -> int | None:
     if learned and learned.source == _window_source(session):
         return learned.tokens
     given = session.options.get("context_window")
-    model = session.memos[Driver].model
+    model = session.driver.model
     if given or not model:
         return given
     return window_of(model) if tokens >= DUE * _SMALLEST_WINDOW else None
@@ -57,7 +56,7 @@ def result_limit(session: Session) -> int:
 
     The results of one reply share a quarter of the window, or a wide batch would overflow every fresh context.
     """
-    driver = session.memos[Driver]
+    driver = session.driver
     most = driver.shown_characters
     may_have_window = driver.hands_over or session.draft.facts.has_working_state  # a learned window is such state
     limit = window(session) if may_have_window else None

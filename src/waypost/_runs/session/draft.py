@@ -102,6 +102,11 @@ class Draft:
         self.writes: list[Callable[[int], object]] = []  # as `Extras.writes`
         self.kept_media: list[bytes] = []
         self.format = FIRST_FORMAT  # the oldest that can hold what is staged
+        # As of the last checkpoint, or of where this owner came in.
+        self.saved_time = time.time()
+        self.saved_turn = fold.progress.turn
+        self.saved_tree = fold.progress.tree
+        self.has_snapshot = False  # one has been staged since
         self.idle_since = fold.progress.worked or time.time()
         self.memos = Memos()
         self._batch = batch
@@ -541,6 +546,11 @@ class Draft:
     def set_tree(self, tree: bytes | None) -> None:
         self.fold.progress.tree = tree
 
+    def set_snapshot(self, tree: bytes) -> None:
+        """As `set_tree`, for one that has just been read from the folder."""
+        self.set_tree(tree)
+        self.has_snapshot = True
+
     def set_restoring(self, ends: tuple[bytes, bytes] | None) -> None:
         """The trees that the folder is between, from and to."""
         self.fold.progress.restoring = ends
@@ -658,22 +668,30 @@ class Draft:
     def extent(self) -> Extent:
         return Extent(len(self._record.messages), len(self._record.notes), self._record.setup)
 
-    def committed(self, owner: Owner, written: Extent | None = None) -> None:
+    def clear_extras(self) -> None:
+        """Once a commit has written what goes beside its row."""
+        self.marks = []
+        self.writes = []
+        self.kept_media = []
+        self.format = FIRST_FORMAT
+
+    def committed(self, written: Extent | None) -> None:
         """Whatever lies beyond `written` came too late, and stays staged."""
+        fold = self.fold
         record = self._record
         if record.edits:
             if self._fingerprints.known:
                 self._fingerprints.forget(record.edits)
-            patch(self.fold.state, record.edits)
-        self.fold.last = record
-        self.fold.owner = owner
+            patch(fold.state, record.edits)
+        fold.last = record
+        if record.owner:
+            fold.owner = record.owner
+        self.saved_time = record.time
+        self.saved_turn = fold.progress.turn
+        self.saved_tree = fold.progress.tree
+        self.has_snapshot = False
         self._record = Record(0, "", 0.0)
         self._boundary = None
-        self.marks = []
-        if self.writes:
-            self.writes = []
-        self.kept_media = []
-        self.format = FIRST_FORMAT
         if written:
             self._stage_the_rest(record, written)
 

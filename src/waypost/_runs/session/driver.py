@@ -7,43 +7,37 @@ from typing import TYPE_CHECKING, Any
 
 from waypost._dialects import ToolCall
 from waypost._effects.results import SHOWN_CHARACTERS
+from waypost._effects.toolkit import Toolkit
 from waypost._journal.extensions import plugged_in
 from waypost._journal.kinds import CallStatus
 from waypost._journal.records import Setup
+from waypost._runs.options import RunOptions
 from waypost._runs.session.draft import Draft
-from waypost._runs.session.session import Session
-from waypost._runs.session.spending import Spending
 
 if TYPE_CHECKING:
     import asyncio
 
 
 class Driver:
-    """A memo of the session."""
+    """Whoever calls `advance`: the user's loop, an `Agent`, a worker or a framework."""
 
-    def __init__(self) -> None:
+    def __init__(self, options: RunOptions) -> None:
+        self.policy = LoopPolicy()
+        self.toolkit: Toolkit | None = None  # that it last advanced with; None if that is to be made anew
+        self.has_ended = False  # its last `advance` found nothing more to do
         self.model = ""  # an Agent's `PROVIDER:NAME`, whose window is looked up if none is given
-        self.hands_over = False  # the run hands over by itself when its context is full
+        # The run hands over by itself when its context is full.
+        self.hands_over = bool(options.get("context_window") or options.get("handover_turns"))
         self.event_loop: asyncio.AbstractEventLoop | None = None  # where async tools run, if not on the shared one
         self.is_worker = False  # a worker has the run, and will take it up again when it is due
         self.is_retried = False  # and that worker tries it again after a failure
         self.shown_characters = SHOWN_CHARACTERS  # of one result
         self.on_result: Callable[[ToolCall, str, bool], None] | None = None  # hears its text, and whether it failed
 
-
-def drive_with(session: Session, model: str, base_url: str | None = None) -> None:
-    driver = session.memos[Driver]
-    driver.model = model
-    driver.hands_over |= bool(model)
-    spending = session.memos[Spending]
-    spending.asked_model = model.partition(":")[2]
-    spending.base_url = base_url
-
-
-def note_window_options(session: Session) -> None:
-    """On opening."""
-    options = session.options
-    session.memos[Driver].hands_over = bool(options.get("context_window") or options.get("handover_turns"))
+    def use_model(self, model: str) -> None:
+        self.model = model
+        if model:
+            self.hands_over = True
 
 
 class LoopPolicy:

@@ -23,10 +23,10 @@ def checkpoint_if_due(session: Session, *, now: bool = False) -> None:
 
 
 def _is_due(session: Session, policy: Policy) -> bool:
-    turns = session.fold.progress.turn - session.saved.turn
+    turns = session.fold.progress.turn - session.draft.saved_turn
     if policy.every_turns and turns >= policy.every_turns and not session.draft.open_calls:
         return True
-    if policy.every_seconds and time.time() - session.saved.time >= policy.every_seconds:
+    if policy.every_seconds and time.time() - session.draft.saved_time >= policy.every_seconds:
         return True
     return policy.after_decision and session.draft.has_note(Decision)
 

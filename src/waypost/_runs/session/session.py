@@ -13,7 +13,6 @@ from itertools import chain, islice
 from typing import Any, NoReturn, TypeVar
 
 from blake3 import blake3
-from msgspec import Struct
 
 from waypost._base import faults
 from waypost._base.codec import encode
@@ -23,7 +22,6 @@ from waypost._base.machine import user_name
 from waypost._base.secrets import Secrets
 from waypost._base.text import sendable
 from waypost._effects.ledger import Ledger
-from waypost._effects.toolkit import Toolkit
 from waypost._journal.fold import Fold
 from waypost._journal.frames import FrameWriter
 from waypost._journal.kinds import Kind, Status
@@ -33,6 +31,7 @@ from waypost._journal.records import Owner, Record
 from waypost._runs.options import RunOptions
 from waypost._runs.session.beside_files import TimesRecorder, WorktreeRecorder
 from waypost._runs.session.draft import Draft, Extent
+from waypost._runs.session.driver import Driver
 from waypost._runs.session.events import tell, watchers
 from waypost._runs.session.guests import Guests
 from waypost._runs.session.memos import Memos
@@ -52,14 +51,6 @@ from waypost._workspace.workspace import Workspace
 T = TypeVar("T")
 MOST_NOTED_PATHS = 100
 _ABOUT_FILES = frozenset({"found", "rewind", "restored"})
-
-
-class Saved(Struct, frozen=True, gc=False):
-    """The last checkpoint, or where this owner came in."""
-
-    time: float
-    turn: int
-    tree: bytes | None
 
 
 def process_tag(storage: Storage, run: RunRow, trace: str) -> str:
@@ -84,7 +75,7 @@ class Session:
         self.guests = Guests()
         self.memos = Memos()
         self.workspace: Workspace | None = None
-        self.toolkit: Toolkit | None = None
+        self.driver = Driver(options)
         self.running: set[str] = set()  # the calls that this process is in the middle of
         self.stop = Stop(self.running)
         self.listener = Listener(self.stop.cancel)
@@ -93,7 +84,6 @@ class Session:
         self.is_inherited = False  # this is a forked child, and the owner is its parent
         self.seq = storage.catalog.head(run.number)
         self._writer = FrameWriter()
-        self._has_snapshot = False  # one has been staged since the last checkpoint
         fold = self.journal.fold(self.head) if self.seq else Fold()
         self.owner = _next_owner(fold.owner, options.get("owner") or user_name(), secrets)
         self._stand_at(fold, {}, secrets, None)
@@ -104,8 +94,7 @@ class Session:
         self.draft = Draft(fold, state, self.batch, secrets, self.memos[Spending])
         self.draft.set_owner(self.owner)
         self.ledger = Ledger(self.journal, self.run, self.seq, ledger)
-        self.saved = Saved(time.time(), fold.progress.turn, fold.progress.tree)
-        self.toolkit = None
+        self.driver.toolkit = None
 
     def stand_at(self, fold: Fold) -> None:
         """Drop what is staged, and begin a new draft at `fold`."""
@@ -175,11 +164,8 @@ class Session:
 
     def snapshot(self) -> bytes | None:
         """Stage the workspace as it is now."""
-        if self.workspace and self.guests.are_welcome:
-            self.draft.set_tree(self.guests.admit_during(self.workspace.snapshot))
-        elif self.workspace:
-            self.draft.set_tree(self.workspace.snapshot())
-        self._has_snapshot = True
+        if self.workspace:
+            self.draft.set_snapshot(self.guests.admit_during(self.workspace.snapshot))
         return self.fold.progress.tree
 
     def commit(
@@ -225,10 +211,9 @@ class Session:
             faults.reach(f"{kind}.after")
         if extras:
             self.batch.clear()
-        draft.committed(self.owner, written)
-        self._has_snapshot = False
+            draft.clear_extras()
+        draft.committed(written)
         self.seq = record.seq
-        self.saved = Saved(record.time, self.fold.progress.turn, self.fold.progress.tree)
         if parent:
             self.ledger = Ledger(self.journal, self.run, self.seq, self.ledger)
         if watchers:
@@ -237,15 +222,16 @@ class Session:
 
     def _stage_files(self, kind: Kind, *, snapshot: bool) -> None:
         progress = self.fold.progress
+        saved_tree = self.draft.saved_tree
         if snapshot:
             self.snapshot()
         if progress.restoring:
             self.draft.add_mark(RESTORING)
-        if self.workspace and (self._has_snapshot or progress.tree != self.saved.tree or kind in _ABOUT_FILES):
+        if self.workspace and (self.draft.has_snapshot or progress.tree != saved_tree or kind in _ABOUT_FILES):
             self._stage_beside_files(self.workspace, kind)
-        if progress.tree and progress.tree != self.saved.tree:
-            if self.saved.tree and not progress.restoring and kind not in ("restored", "rewind"):
-                self._note_changed_files(self.saved.tree, progress.tree)
+        if progress.tree and progress.tree != saved_tree:
+            if saved_tree and not progress.restoring and kind not in ("restored", "rewind"):
+                self._note_changed_files(saved_tree, progress.tree)
             self.batch.rely_on(progress.tree)  # it may be an earlier snapshot that no checkpoint kept from `gc`
 
     def _stage_beside_files(self, workspace: Workspace, kind: Kind) -> None:

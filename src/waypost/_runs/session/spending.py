@@ -16,6 +16,11 @@ class Spending:
         self.unpriced_model: str | None = None  # that of the last reply, if it had no price
         self.to_price: list[Reply] = []
 
+    def use_model(self, model: str, base_url: str | None) -> None:
+        """`model` is an Agent's `PROVIDER:NAME`."""
+        self.asked_model = model.partition(":")[2]
+        self.base_url = base_url
+
     def count(self, progress: Progress, reply: Reply) -> None:
         has_tokens = progress.input_tokens or progress.output_tokens
         if has_tokens and not (progress.cost or self.to_price):

@@ -45,7 +45,6 @@ from waypost._effects.results import as_data
 from waypost._runs.calls.async_drive import off_loop
 from waypost._runs.calls.other_branches import tell_of_other_branches
 from waypost._runs.conversation.messages import append
-from waypost._runs.session.driver import Driver
 from waypost._runs.session.events import tell
 from waypost.integrations._calls import Effects, declared
 from waypost.integrations._host import Host, hosting, name_for
@@ -435,7 +434,7 @@ async def answer(
     known = declared(effects)
     items = [user_message(input)] if isinstance(input, str) else plain(input)
     async with hosting(lambda: host_for(session)) as host:
-        host.session.memos[Driver].shown_characters = sys.maxsize  # after a restart the model sees what it saw before
+        host.session.driver.shown_characters = sys.maxsize  # after a restart the model sees what it saw before
         name = _name_input(host, items, key)
         context = KeptContext(host, name, options.get("context"))
         guard = Guard(host, known, config, context)
