@@ -298,3 +298,4 @@ def test_opening_a_store_imports_nothing_that_reads_a_run(cli):
     loaded = cli(program=("-c", "import sys, waypost; waypost.Store(); print(*sys.modules)")).stdout.split()
     packages = {name.split(".")[1] for name in loaded if name.startswith("waypost.")}
     assert packages == {"_base", "_runs", "_storage"} and "json" not in loaded
+    assert {"zstandard", "waypost._storage.maintenance"}.isdisjoint(loaded)

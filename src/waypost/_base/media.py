@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import base64
+import binascii  # quicker to import than base64, and opening a store loads this file
 import os
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -92,12 +92,12 @@ def in_data_url(path: tuple[str, ...], url: object) -> InlineMedia | None:
 
 
 def as_base64(data: bytes) -> str:
-    return base64.b64encode(data).decode()
+    return binascii.b2a_base64(data, newline=False).decode()
 
 
 def from_base64(text: str) -> bytes | None:
     try:
-        return base64.b64decode(text, validate=True)
+        return binascii.a2b_base64(text, strict_mode=True)
     except ValueError:
         return None
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from waypost._base.errors import UsageError, install_advice
 from waypost._storage.blobs import Blobs
@@ -15,10 +16,12 @@ from waypost._storage.database import WAITS_FORMAT, WITH_WAITS, Database
 from waypost._storage.folder import FolderPacks, prepare_folder
 from waypost._storage.inbox import Inbox
 from waypost._storage.leases import Leases
-from waypost._storage.maintenance import LocalMaintenance, Maintenance
 from waypost._storage.reserve import Reserve
 from waypost._storage.roots import Roots
 from waypost._storage.sqlite import SQLite
+
+if TYPE_CHECKING:
+    from waypost._storage.maintenance import Maintenance
 
 T = TypeVar("T")
 
@@ -36,7 +39,7 @@ class Storage:
         self.shared = "://" in self.address
         self.secrets: dict[str, str] = {}
         self.db: Database  # for this package alone
-        self.maintenance: Maintenance
+        self._make_maintenance: Callable[[], Maintenance]
         if self.shared:
             self._open_shared(lease_seconds)
         else:
@@ -52,7 +55,7 @@ class Storage:
         db = SQLite(self.folder / "waypost.db")
         self.reserve.top_up()
         self.db = db
-        self.maintenance = LocalMaintenance(db, self.location)
+        self._make_maintenance = partial(_local_maintenance, db, self.location)
         self.leases = Leases(self.db, self.folder / "locks", lease_seconds)
         presence = self.leases.presence
         self.blobs = Blobs(self.db, FolderPacks(self.folder / "packs", presence.is_present, self.reserve), presence)
@@ -73,7 +76,7 @@ class Storage:
         self.secrets = address.secrets
         db = PostgreSQL(address, lease_seconds)
         self.db = db
-        self.maintenance = SharedMaintenance(db)
+        self._make_maintenance = partial(SharedMaintenance, db)
         try:
             self.identity, bucket = prepare(db, address)
             self.folder = prepare_folder(local_folder() / self.identity)
@@ -86,6 +89,11 @@ class Storage:
             raise
         self.blobs = Blobs(db, packs, presence)
         self.catalog = SharedCatalog(db, self.leases, self.blobs, self.location)
+
+    @cached_property
+    def maintenance(self) -> Maintenance:
+        """Made at first use, since most programs never need it."""
+        return self._make_maintenance()
 
     def transaction(self, work: Callable[[], T], *, scope: Sequence[str] | None = None) -> T:
         """Run `work` atomically. It must be safe to run again. `Database.transaction` explains `scope`."""
@@ -116,6 +124,12 @@ class Storage:
         """Let go of every lease, and hang up."""
         self.leases.close()
         self.db.close()
+
+
+def _local_maintenance(db: SQLite, location: str) -> Maintenance:
+    from waypost._storage.maintenance import LocalMaintenance
+
+    return LocalMaintenance(db, location)
 
 
 def local_folder() -> Path:

@@ -13,6 +13,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Collection, Iterable, Iterator
+from functools import cache
 from typing import Any, Protocol
 
 from blake3 import blake3
@@ -75,12 +76,15 @@ class _Codecs(threading.local):
         self.decompressor = zstandard.ZstdDecompressor()
 
 
-_codecs = _Codecs()
+@cache
+def _codecs() -> _Codecs:
+    """Made at first use, so that opening a store does not import zstandard."""
+    return _Codecs()
 
 
 def pack_blob(data: bytes) -> bytes:
     """A blob as it is stored: compressed, if that makes it smaller."""
-    squeezed = _codecs.compress(data)
+    squeezed = _codecs().compress(data)
     return _ZSTD + squeezed if len(squeezed) < len(data) else _RAW + data
 
 
@@ -93,7 +97,7 @@ def unpack_blob(digest: bytes, stored: bytes) -> bytes | None:
         try:
             if not 0 <= zstandard.frame_content_size(data) <= WHOLE:
                 return None
-            data = _codecs.decompressor.decompress(data)
+            data = _codecs().decompressor.decompress(data)
         except zstandard.ZstdError:
             return None
     elif stored[:1] != _RAW:
