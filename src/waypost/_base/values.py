@@ -36,7 +36,7 @@ def spell(root: str, path: Iterable[Any]) -> str:
     return root + "".join(steps)
 
 
-def freeze(value: Any, root: str, path: Sequence[Any] = (), *, wrapping: int = 0) -> Any:
+def freeze(value: Any, root: str, path: Sequence[Any] = (), wrapping: int = 0) -> Any:
     """A deep copy of `value`, or an error that names the part that would not come back as it is.
 
     `wrapping` is how many of its levels only hold stored values, and so do not count as depth.

@@ -181,7 +181,7 @@ class Ledger:
         """Have the next `refresh` read, whatever the heads say."""
         self._due = 0.0
 
-    def refresh(self, *, force: bool = False) -> None:
+    def refresh(self, force: bool = False) -> None:
         """Read what the family has added. A lone run looks seldom: its next intent checks in any case."""
         is_due = force or time.monotonic() > self._due
         if is_due or (self.kin and self.kin != self._journal.catalog.kin(self._run, self.root)):

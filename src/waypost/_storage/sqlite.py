@@ -112,7 +112,7 @@ class SQLite:
             except (apsw.Error, UnicodeDecodeError) as error:
                 raise self._explain(error) from error
 
-    def execute(self, sql: str, values: Sequence[Any] = (), *, repeatable: bool = False) -> int:
+    def execute(self, sql: str, values: Sequence[Any] = (), repeatable: bool = False) -> int:
         with self._lock:
             try:
                 connection = self._connection or self._connect()

@@ -34,7 +34,7 @@ class FailedCommands(set[str]):
 
 
 def conclude(
-    session: Session, call: ToolCall, pending: Pending | None, status: CallStatus, value: Any, *, reason: str = ""
+    session: Session, call: ToolCall, pending: Pending | None, status: CallStatus, value: Any, reason: str = ""
 ) -> Settled:
     """Commit an outcome. A bad state or an unreadable folder is an error, but must not cost the outcome."""
     draft = session.draft

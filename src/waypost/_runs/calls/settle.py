@@ -78,7 +78,10 @@ def settle(session: Session, job: CallJob) -> Steps[Settled]:
                 settled = _close_without_running(session, job, verb, reason)
             elif _begin(session, job):
                 attempts += 1
-                settled = yield from _attempt(session, job, attempts)
+                (outcome,) = yield [job.invocation(session)]
+                settled = _plain_success(session, job, outcome) or (
+                    yield from _after_attempt(session, job, outcome, attempts)
+                )
         return settled
     finally:
         session.running.discard(id)
@@ -237,7 +240,6 @@ def _check_kin_of_tree(session: Session) -> None:
 
 
 def _running(session: Session, job: CallJob, tool: AnyTool) -> Pending:
-    earlier = job.facts.pending
     pending = Pending(
         job.call.id,
         tool.name,
@@ -247,17 +249,22 @@ def _running(session: Session, job: CallJob, tool: AnyTool) -> Pending:
         before=session.snapshot() if session.workspace else session.fold.progress.tree,
         began=time.time(),
         recovers=tool.effect != "external" or tool.reconcile is not None or tool.on_doubt == "tell",
-        approved=earlier is not None and earlier.approved,
-        cleared=earlier is not None and earlier.cleared,
         args=_own_args(session, job.call),
         business=job.business,
         version=tool.version,
         holder=session.storage.leases.presence.id if tool.reconcile else "",
     )
-    if earlier:
-        pending = replace(pending, tries=earlier.tries, failing_since=earlier.failing_since)
-        pending = replace(pending, child=earlier.child, has_folder=earlier.has_folder)
-        pending = replace(pending, tree_before_child=earlier.tree_before_child)
+    if earlier := job.facts.pending:
+        pending = replace(
+            pending,
+            approved=earlier.approved,
+            cleared=earlier.cleared,
+            tries=earlier.tries,
+            failing_since=earlier.failing_since,
+            child=earlier.child,
+            has_folder=earlier.has_folder,
+            tree_before_child=earlier.tree_before_child,
+        )
     if tool.effect == "delegate":
         pending = with_child(session, pending)
     return pending
@@ -271,8 +278,9 @@ def _stage_intent_line(session: Session, job: CallJob, tool: AnyTool, pending: P
         line = Effect(job.key, "again", call.id, tool.name)
     else:
         args = call.args if call.dialect else pending.args
-        line = Effect(job.key, "begun", call.id, tool.name, args=args, unheld=unheld, version=tool.version)
-        line.undoes = job.undoes
+        line = Effect(
+            job.key, "begun", call.id, tool.name, args=args, unheld=unheld, version=tool.version, undoes=job.undoes
+        )
     session.draft.add_effect(line, job.business)
     if unheld or not session.fold.setup.hold_repeats:
         return None
@@ -282,16 +290,21 @@ def _stage_intent_line(session: Session, job: CallJob, tool: AnyTool, pending: P
     return session.ledger.kin
 
 
-def _attempt(session: Session, job: CallJob, number: int) -> Steps[Settled | None]:
-    """Run the tool. None if what came of it is unknown, and recovery has to take over."""
-    (outcome,) = yield [job.invocation(session)]
+def _plain_success(session: Session, job: CallJob, outcome: Outcome) -> Settled | None:
+    """The usual end of an attempt. None if it may have halted: by an error, a child, or a wait that is pending too."""
     if faults.armed:
         faults.reach("tool.returned")
+    pendings = session.fold.progress.pending
+    if outcome.error is None and len(pendings) == 1 and pendings[0].id == job.call.id and not pendings[0].child:
+        return conclude(session, job.call, pendings[0], "done", outcome.value)
+    return None
+
+
+def _after_attempt(session: Session, job: CallJob, outcome: Outcome, number: int) -> Steps[Settled | None]:
+    """None if what came of it is unknown, and recovery has to take over."""
     pending = session.draft.pending(job.call.id)
     error = outcome.error
-    is_alone = pending is not None and not pending.child and len(session.fold.progress.pending) == 1
-    if error is not None or not is_alone:  # a halt comes from an error, a child, or a wait that is pending too
-        _raise_if_halted(session, job, pending, outcome)
+    _raise_if_halted(session, job, pending, outcome)
     if error is None and pending and pending.child and (conflict := (yield from apply_changes(session, pending))):
         error = ToolFailed(f"{conflict} Its result was: {outcome.value}")
     if error is None:

@@ -176,7 +176,7 @@ class Draft:
         record.messages.append(message)
         record.origins += origin
 
-    def add_reply(self, reply: Reply, *, name: str | None = None, continues: bool = False, signed: bool = True) -> None:
+    def add_reply(self, reply: Reply, name: str | None = None, continues: bool = False, signed: bool = True) -> None:
         """Add the model's messages as a turn, and count what they cost.
 
         Args:

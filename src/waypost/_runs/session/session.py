@@ -171,7 +171,7 @@ class Session:
     def commit(
         self,
         kind: Kind,
-        *,
+        # Give these by name. They are not keyword-only, since Python then looks up each default at every call.
         files: bool = True,
         state: bool = True,
         status: Status | None = None,
