@@ -5,7 +5,9 @@ from __future__ import annotations
 import binascii  # quicker to import than base64, and opening a store loads this file
 import os
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
+
+from msgspec import Struct
 
 from waypost._base.descriptors import reading
 from waypost._base.errors import UsageError
@@ -73,7 +75,7 @@ class Media:
 Part = str | Media | dict[str, Any]  # a dict is a block of the run's dialect that refers to media kept elsewhere
 
 
-class InlineMedia(NamedTuple):
+class InlineMedia(Struct, frozen=True):
     """The place of base64 in a block or a message."""
 
     path: tuple[str | int, ...]

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from msgspec.structs import replace
+
 from waypost._base.media import InlineMedia
 from waypost._dialects.base import DIALECTS, Reply, ToolCall
 from waypost._dialects.blocks import Json, dicts_in, text_in
@@ -129,6 +131,6 @@ def media_in(holder: Json, path: tuple[str | int, ...] = ()) -> Iterator[InlineM
         if type(block) is not dict:
             continue
         if found := inline_media(block):
-            yield found._replace(path=(*path, name, at, *found.path))
+            yield replace(found, path=(*path, name, at, *found.path))
         else:
             yield from media_in(block, (*path, name, at))

@@ -280,13 +280,13 @@ class Episodes:
         clear_scratch(storage.folder)
         for sandbox in sandboxes.recorded(sandbox_home(storage)):
             start, _, number = sandbox.label.rpartition("-")
-            id, is_held, is_live = storage.leases.holding(int(number))
-            if is_live:
+            holding = storage.leases.holding(int(number))
+            if holding.is_live:
                 continue
             if sandbox.alive():
-                if id and not is_held and self._last_runtime(id) == sandbox.id:
+                if holding.id and not holding.is_held and self._last_runtime(holding.id) == sandbox.id:
                     continue
-                ended.append(id or start)
+                ended.append(holding.id or start)
             sandbox.stop()
         return ended
 

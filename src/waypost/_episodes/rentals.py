@@ -112,13 +112,13 @@ def _is_needed(store: Store, labels: dict[str, str]) -> bool:
     if not number.isdecimal():  # a build's, which has no lease. Another machine's is left to its idle limit
         is_elsewhere = storage.shared and labels.get(MACHINE) != host_name()
         return is_elsewhere or any((folder / "sandboxes" / sandbox).is_dir() for folder in in_use(storage.folder))
-    id, is_held, is_live = storage.leases.holding(int(number))
-    if is_live:
+    holding = storage.leases.holding(int(number))
+    if holding.is_live:
         return True
-    if not id or is_held:  # its episode was deleted, or its owner killed
+    if not holding.id or holding.is_held:  # its episode was deleted, or its owner killed
         return False
     with contextlib.suppress(RunNotFound, StoreDamaged):
-        facts = EPISODE.of(setup_of(store.read(id))) or {}
+        facts = EPISODE.of(setup_of(store.read(holding.id))) or {}
         return facts.get("state") == "running" and bool(facts.get("machine")) and facts.get("runtime") == sandbox
     return False
 

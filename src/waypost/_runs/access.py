@@ -6,7 +6,6 @@ The classes are described by their shapes, because they are built on this module
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
@@ -86,6 +85,8 @@ def set_secrets(store: AnyStore, secrets: dict[str, str]) -> None:
 
 def with_more_secrets(store: S, secrets: dict[str, str]) -> S:
     """The same open store, which keeps these out too."""
+    import copy
+
     store = copy.copy(store)
     store._secrets = store._secrets | secrets
     return store

@@ -46,7 +46,7 @@ class Point(NamedTuple):
         return self.run * SEQS + self.seq
 
 
-class StoredRun(NamedTuple):
+class StoredRun(Struct, frozen=True):
     """Any run that has a row, deleted and unborn ones too."""
 
     number: int
@@ -63,7 +63,7 @@ class RunRow(Struct, frozen=True):
     family: int  # the number of the run that it, or its ancestors, were first forked from
 
 
-class ListedRun(NamedTuple):
+class ListedRun(Struct, frozen=True):
     """How a run stands, by its latest row."""
 
     id: str

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from msgspec import Struct
 
 from waypost._storage.database import WITH_WAITS, Database
 
@@ -10,7 +10,7 @@ _COLUMNS = "children.run, id, parent, root, begun, ended, failed"
 _PARENT_ID = "(SELECT up.id FROM children JOIN runs AS up ON up.number = parent WHERE children.run = runs.number)"
 
 
-class Tie(NamedTuple):
+class Tie(Struct, frozen=True):
     """A child, and the call that it belongs to."""
 
     run: int
@@ -34,7 +34,10 @@ class Children:
         if not self._exists:
             return []
         sql = f"SELECT {_COLUMNS} FROM children JOIN runs ON number = children.run WHERE {where} ORDER BY number"
-        return [Tie._make([*row, bool(failed)]) for *row, failed in self._db.query(sql, values)]
+        return [
+            Tie(run, id, parent, root, begun, ended, bool(failed))
+            for run, id, parent, root, begun, ended, failed in self._db.query(sql, values)
+        ]
 
     def add(self, run: int, parent: int, begun: int, ended: int | None = None, *, failed: bool = False) -> None:
         """Inside the transaction that makes the child's row."""

@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple
+from typing import Literal
+
+from msgspec import Struct
 
 from waypost._storage.database import WITH_WAITS, Database, placeholders
 
@@ -13,7 +15,7 @@ ItemKind = Literal["message", "signal", "cancel", "decision", "handover"]
 LOOK_AGAIN_SECONDS = 0.01  # only a loop with no real model is quicker, and it is spared a query at every step
 
 
-class Item(NamedTuple):
+class Item(Struct, frozen=True):
     """One that waits. Numbers give the order in which they were posted."""
 
     number: int
@@ -97,7 +99,7 @@ class Inbox:
         if not rows:
             return []
         # Sorted here: SQLite would set up its sorter at every look, though nearly all find nothing.
-        return sorted(Item(number, kind, bytes(body), mark) for number, kind, body, mark in rows)
+        return [Item(number, kind, bytes(body), mark) for number, kind, body, mark in sorted(rows)]
 
     def remove(self, run: int, item: Item) -> None:
         """Forget an item, in the transaction that puts it into the journal."""

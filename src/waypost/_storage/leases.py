@@ -17,7 +17,7 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec import Struct
 
@@ -42,7 +42,7 @@ class Lease(Struct, frozen=True):
     last_holder: str = ""  # if it never let go, dead or alive
 
 
-class Holding(NamedTuple):
+class Holding(Struct, frozen=True):
     """Who has a run."""
 
     id: str | None = None  # the run's; None if it is deleted, or has never had an owner

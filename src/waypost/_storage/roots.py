@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from msgspec import Struct
 
 from waypost._storage.blobs import HASH_BYTES, Batch
 from waypost._storage.database import Database
@@ -10,7 +10,7 @@ from waypost._storage.database import Database
 _REF_BYTES = HASH_BYTES + 1
 
 
-class Root(NamedTuple):
+class Root(Struct, frozen=True):
     """A name, the content that it keeps alive, and a body that is its owner's to read."""
 
     name: str  # KIND:NAME

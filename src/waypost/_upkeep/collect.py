@@ -109,13 +109,13 @@ class _Marks:
         """Mark what has been committed since the last call."""
         name = ""
         try:
-            for number, id, _, head in self._storage.catalog.all_runs():
-                name = f"run {id}" if id else "a deleted run that a fork needs"
-                done = self._read_to.get(number, 0)
-                if head > done:
-                    for ref, is_tree in named_by(self._journal, Span(number, done + 1, head)):
+            for run in self._storage.catalog.all_runs():
+                name = f"run {run.id}" if run.id else "a deleted run that a fork needs"
+                done = self._read_to.get(run.number, 0)
+                if run.head > done:
+                    for ref, is_tree in named_by(self._journal, Span(run.number, done + 1, run.head)):
                         self.reach.add(ref, is_tree)
-                    self._read_to[number] = head
+                    self._read_to[run.number] = run.head
             for owner, ref, tree in added_roots(self._storage):
                 name = owner
                 self.reach.add(ref, tree)

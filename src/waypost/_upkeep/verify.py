@@ -8,6 +8,7 @@ from collections import Counter
 from zlib import crc32
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from waypost._base.errors import StoreDamaged, WaypostError
 from waypost._journal.reader import Journal, Span
@@ -149,7 +150,7 @@ class _Check:
             named += self._catalog.anchors(run.number)
             head = max([self._catalog.head(run.number), *(seq for seq in named if 0 < seq < SEQS)])
             if head:
-                self._run(run._replace(head=head))
+                self._run(replace(run, head=head))
 
     def _run(self, run: StoredRun) -> None:
         walk = _Walk(
