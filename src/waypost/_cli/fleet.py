@@ -17,14 +17,14 @@ from waypost._base.directions import Directions
 from waypost._base.errors import RunPaused, UsageError, WaypostError, install_advice
 from waypost._cli import completion, running
 from waypost._cli.app import JsonOption, StoreOption, app, new_run_id, open_store, say, say_json
-from waypost._cli.next_step import directions_of, waiting_error
+from waypost._cli.next_step import waiting_error
 from waypost._cli.run_status import spell_result, summary
 from waypost._cli.settings import parse_json, parse_policy, read_system_prompt, secrets_for
 from waypost._cli.tools_file import load_module, load_tools
 from waypost._journal.extensions import COMMAND, EPISODE
 from waypost._runs.access import set_secrets, setup_of, storage_of
 from waypost._runs.api.store import Store
-from waypost._runs.api.views import RunView
+from waypost._runs.api.views import RunView, directions_of
 from waypost._runs.due import will_go_on
 from waypost._runs.options import Assumption, Budget, RunOptions
 from waypost._runs.worker.submitting import queue_of

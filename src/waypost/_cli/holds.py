@@ -11,11 +11,10 @@ from waypost._base.errors import RunWaiting
 from waypost._cli import completion
 from waypost._cli.app import JsonOption, RunId, SeenOption, StoreOption, app, open_store, say, say_json
 from waypost._cli.fleet_handoff import awaits_workers
-from waypost._cli.next_step import directions_of
 from waypost._cli.settings import recorded_secrets
 from waypost._runs.access import row_of, set_secrets, storage_of
 from waypost._runs.api.store import Store
-from waypost._runs.api.views import RunView
+from waypost._runs.api.views import RunView, directions_of
 from waypost._runs.options import UNSET
 
 CallId = Annotated[

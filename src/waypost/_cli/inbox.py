@@ -8,10 +8,10 @@ import typer
 
 from waypost._base.errors import UsageError
 from waypost._cli.app import JsonOption, RunId, StoreOption, app, open_store, say, say_json
-from waypost._cli.next_step import directions_of
 from waypost._cli.settings import parse_json
 from waypost._runs.access import fold_of, storage_of
 from waypost._runs.api.store import Store
+from waypost._runs.api.views import directions_of
 
 KeyOption = Annotated[str | None, typer.Option("--key", metavar="KEY", help="Send it only once for this key.")]
 

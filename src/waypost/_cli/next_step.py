@@ -9,10 +9,10 @@ from collections.abc import Iterator, Sequence
 
 from waypost._base.directions import Directions, command_line
 from waypost._base.errors import RunBusy, RunPaused, RunWaiting, UsageError, WaypostError
-from waypost._runs.access import fold_of, row_of, storage_of
+from waypost._runs.access import storage_of
 from waypost._runs.api.store import Store
-from waypost._runs.api.views import RunView
-from waypost._runs.session.next_step import directions_for, store_to_name
+from waypost._runs.api.views import RunView, directions_of
+from waypost._runs.session.next_step import store_to_name
 from waypost._storage import without_password
 
 
@@ -24,10 +24,6 @@ def command_in(store: Store, *words: str, options: Sequence[str] = ()) -> str:
 def this_command() -> str:
     """As it was typed, but for a store's password."""
     return shlex.join(["waypost", *map(without_password, sys.argv[1:])])
-
-
-def directions_of(view: RunView, *, is_with_worker: bool = False) -> Directions:
-    return directions_for(storage_of(view), row_of(view), fold_of(view), is_with_worker=is_with_worker)
 
 
 def waiting_error(view: RunView, directions: Directions | None = None) -> RunWaiting:

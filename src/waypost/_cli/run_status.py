@@ -25,7 +25,7 @@ from waypost._cli.app import (
     spell_cost,
     split,
 )
-from waypost._cli.next_step import command_in, directions_of
+from waypost._cli.next_step import command_in
 from waypost._cli.progress import spell_call
 from waypost._dialects import calls_to_show, results_in, text_of
 from waypost._dialects.reading import media_in
@@ -33,7 +33,7 @@ from waypost._journal.extensions import FRAMEWORK
 from waypost._runs.access import journal_of, point_of, setup_of, storage_of
 from waypost._runs.api.log import RunInfo, as_trees, moment
 from waypost._runs.api.store import STATUSES, Store
-from waypost._runs.api.views import RunView, unread_signals
+from waypost._runs.api.views import RunView, directions_of, unread_signals
 from waypost._storage.catalog import Point
 
 

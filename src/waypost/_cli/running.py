@@ -30,7 +30,7 @@ from waypost._cli.app import (
 from waypost._cli.approving import ask_approval, has_terminal
 from waypost._cli.fleet_handoff import awaits_workers, leave_to_workers
 from waypost._cli.model_option import model_named
-from waypost._cli.next_step import directions_of, naming_the_next_step, this_command
+from waypost._cli.next_step import naming_the_next_step, this_command
 from waypost._cli.progress import Progress, spell_call
 from waypost._cli.run_status import summary
 from waypost._cli.sandboxing import agent_for, is_sandboxed
@@ -40,7 +40,7 @@ from waypost._cli.wrapped_run import resume_wrapped
 from waypost._journal.extensions import COMMAND, WRAPPED, CommandSettings
 from waypost._runs.access import fold_of, set_secrets, setup_of, storage_of
 from waypost._runs.api.store import Store
-from waypost._runs.api.views import RunView
+from waypost._runs.api.views import RunView, directions_of
 from waypost._runs.options import Budget
 
 if TYPE_CHECKING:

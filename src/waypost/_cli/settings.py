@@ -13,11 +13,10 @@ from waypost._base.errors import UsageError
 from waypost._base.secrets import registered
 from waypost._base.text import read_typed
 from waypost._cli.model_option import as_recorded
-from waypost._cli.next_step import directions_of
 from waypost._journal.extensions import COMMAND, SUBMITTED, WRAPPED, CommandSettings
 from waypost._runs.access import setup_of, storage_of
 from waypost._runs.api.store import Store
-from waypost._runs.api.views import RunView
+from waypost._runs.api.views import RunView, directions_of
 from waypost._runs.lifecycle import borrowed
 from waypost._runs.options import Policy
 

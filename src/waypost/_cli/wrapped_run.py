@@ -11,13 +11,13 @@ import typer
 
 from waypost._base.errors import UsageError
 from waypost._cli.app import complain, say, say_json, spell_cost
-from waypost._cli.next_step import directions_of, naming_the_next_step
+from waypost._cli.next_step import naming_the_next_step
 from waypost._cli.settings import secrets_for
 from waypost._journal.extensions import WRAPPED, WrapSettings
 from waypost._journal.notes import AgentSession, Exchanged
 from waypost._runs.access import fold_of, set_secrets, setup_of
 from waypost._runs.api.store import Store
-from waypost._runs.api.views import RunView
+from waypost._runs.api.views import RunView, directions_of
 
 if TYPE_CHECKING:
     from waypost._runs.session.session import Session

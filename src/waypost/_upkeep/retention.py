@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from waypost._journal.reader import Journal, Span
 from waypost._journal.records import Record
 from waypost._storage import Storage
-from waypost._storage.catalog import Point
+from waypost._storage.catalog import Point, StoredRun
 from waypost._storage.database import PRUNED_FACTS_FORMAT
 from waypost._upkeep.roots import inherited_spans
 
@@ -23,11 +23,28 @@ def prune(
     The rules keep a run's `last` checkpoints, its `labelled` ones, and those of the past `seconds`.
     What a run has inherited from a deleted one is judged as its own history, and goes once no heir keeps it.
     """
-    journal = Journal(storage.catalog)
+    cutoff = math.inf if seconds is None else time.time() - seconds
+
+    def is_kept(found: _RestorePoint, age: int) -> bool:
+        return bool(age < last or found.is_rescue or (labelled and found.label) or found.time >= cutoff)
+
     runs = storage.catalog.all_runs()
+    doomed = _unwanted(Journal(storage.catalog), runs, only, is_kept)
+    if not dry_run:
+        _drop(storage, doomed)
+    names = {run.number: run.id or "(deleted)" for run in runs}
+    dropped: dict[str, list[int]] = {}
+    for found in doomed:
+        dropped.setdefault(names[found.point.run], []).append(found.point.seq)
+    return dropped
+
+
+def _unwanted(
+    journal: Journal, runs: list[StoredRun], only: int | None, is_kept: Callable[[_RestorePoint, int], bool]
+) -> list[_RestorePoint]:
+    """Those that no run keeps, in order. `is_kept` is also given how many later ones the run has."""
     deleted = {run.number for run in runs if run.id is None}
     families = {run.family for run in runs if only in (None, run.number)}
-    cutoff = math.inf if seconds is None else time.time() - seconds
     kept: set[Point] = set()
     unwanted: dict[Point, _RestorePoint] = {}
     for run in runs:
@@ -40,18 +57,11 @@ def prune(
         kept.add(Point(run.number, run.head))
         history = list(_restore_points(journal, [*spans, Span(run.number, 1, run.head)]))
         for age, found in enumerate(reversed(history)):
-            if age < last or found.is_rescue or (labelled and found.label) or found.time >= cutoff:
+            if is_kept(found, age):
                 kept.add(found.point)
             else:
                 unwanted[found.point] = found
-    doomed = sorted(unwanted.keys() - kept)
-    if not dry_run:
-        _drop(storage, [unwanted[point] for point in doomed])
-    names = {run.number: run.id or "(deleted)" for run in runs}
-    dropped: dict[str, list[int]] = {}
-    for point in doomed:
-        dropped.setdefault(names[point.run], []).append(point.seq)
-    return dropped
+    return [unwanted[point] for point in sorted(unwanted.keys() - kept)]
 
 
 class _RestorePoint(NamedTuple):

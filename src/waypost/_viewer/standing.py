@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from collections import Counter
 
-from waypost._base.directions import Directions
 from waypost._base.errors import OpenCall, spell_choices
 from waypost._effects.ledger import own_children
 from waypost._runs.access import fold_of, journal_of, row_of, storage_of
 from waypost._runs.api.log import run_infos
 from waypost._runs.api.store import Store
-from waypost._runs.api.views import RunView, unread_signals
-from waypost._runs.session.next_step import directions_for
+from waypost._runs.api.views import RunView, directions_of, unread_signals
 from waypost._storage.catalog import Point, RunRow
 from waypost._viewer.display import PAGE, Json, shown, shown_arguments
 from waypost._viewer.effects import effect_row, own_and_foreign
@@ -31,7 +29,7 @@ def standing(store: Store, asked: At) -> Json:
         "workspace": shown(str(view.workspace)) if view.workspace else None,
         "has_files": fold_of(view).progress.tree is not None,
         "parent_run": view.parent_run,
-        "carry_on": shown(_directions(view).once_due()),
+        "carry_on": shown(directions_of(view).once_due()),
         "holds": [_hold(store, view, call) for call in holds if call.needs_person],
         "waits": [_call(view, call) for call in holds if not call.needs_person],
         "messages": [shown(text) for text in messages[:PAGE]],
@@ -50,7 +48,7 @@ def _call(view: RunView, call: OpenCall) -> Json:
         "reason": shown(call.reason),
         "wake_at": call.wake_at.timestamp() if call.wake_at else None,
         "child": call.run,
-        "next_step": shown(spell_choices(call, view.id, _directions(view))),
+        "next_step": shown(spell_choices(call, view.id, directions_of(view))),
     }
 
 
@@ -63,10 +61,6 @@ def _hold(store: Store, view: RunView, call: OpenCall) -> Json:
         earlier = [effect_row(store, effect) for effect in of_tool[-_MOST_EARLIER_CALLS:]]
     is_decided = storage_of(store).inbox.has_mark(row_of(view).number, f"decision:{call.id}")
     return _call(view, call) | {"earlier": earlier, "is_decided": is_decided}
-
-
-def _directions(view: RunView) -> Directions:
-    return directions_for(storage_of(view), row_of(view), fold_of(view))
 
 
 def family(store: Store, run: RunRow) -> Json:

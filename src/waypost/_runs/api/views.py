@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from waypost._base.codec import Decoder
+from waypost._base.directions import Directions
 from waypost._base.errors import OpenCall, UsageError
 from waypost._context import state_file
 from waypost._context.facts import Facts
@@ -28,9 +29,10 @@ from waypost._journal.fold import Fold
 from waypost._journal.items import Message
 from waypost._journal.reader import Journal
 from waypost._journal.records import ORIGINS, USER, Owner, Record, Signal
-from waypost._runs.access import fold_of, point_of, storage_of
+from waypost._runs.access import fold_of, point_of, row_of, storage_of
 from waypost._runs.api.log import Branches, Checkpoint, checkpoint_of
 from waypost._runs.api.working import WorkingState
+from waypost._runs.session.next_step import directions_for
 from waypost._runs.session.standing import open_calls, state_head
 from waypost._storage import Storage
 from waypost._storage.blobs import Batch, Blobs
@@ -258,6 +260,10 @@ def _unread(view: RunView, kind: ItemKind) -> list[bytes]:
     run, seq = point_of(view)
     bodies = [item.body for item in storage.inbox.waiting(run) if item.kind == kind]
     return bodies if bodies and storage.catalog.head(run) == seq else []
+
+
+def directions_of(view: RunView, *, is_with_worker: bool = False) -> Directions:
+    return directions_for(storage_of(view), row_of(view), fold_of(view), is_with_worker=is_with_worker)
 
 
 def unread_signals(view: RunView) -> list[str]:

@@ -84,12 +84,7 @@ def stage_outcome(session: Session, call: ToolCall, pending: Pending | None, sta
     if is_asked_for_again:
         value = draft.secrets.hide(as_data(value))  # the first answer must be like every later one
     if pending and ((pending.began and pending.effect in OUTSIDE) or pending.business):
-        line = Effect(pending.key, status, call.id, call.tool)
-        if is_asked_for_again:
-            line.result = value
-        else:
-            line.message = draft.next_message_index()
-        _add_line(session, pending, line)
+        _add_line(session, call, pending, status, value, is_asked_for_again)
     if call.dialect:
         add_result(session, call, parts or _shown(session, value), failed=status != "done")
         if status != "done" or type(value) is bytes or call.tool in BOOKKEEPING_NAMES:
@@ -131,8 +126,15 @@ def _note_result(session: Session, call: ToolCall, status: CallStatus) -> None:
         session.draft.note_result(call.provider_id, status, is_bookkeeping=is_ours)
 
 
-def _add_line(session: Session, pending: Pending, line: Effect) -> None:
-    line.wrote = pending.before is not None and pending.before != session.fold.progress.tree
+def _add_line(
+    session: Session, call: ToolCall, pending: Pending, status: CallStatus, value: Any, keeps_result: bool
+) -> None:
+    """A line that does not keep the result points to the message that is about to."""
+    wrote = pending.before is not None and pending.before != session.fold.progress.tree
+    if keeps_result:
+        line = Effect(pending.key, status, call.id, call.tool, result=value, wrote=wrote)
+    else:
+        line = Effect(pending.key, status, call.id, call.tool, message=session.draft.next_message_index(), wrote=wrote)
     session.draft.add_effect(line, pending.business)
     if pending.key in session.ledger.elsewhere:
         session.draft.account_for(pending.key)

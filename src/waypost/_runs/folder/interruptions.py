@@ -50,25 +50,35 @@ def interrupt(
     to_undo = trees.changed_names(session.batch, before, found) if before else []
     for call in calls:
         stage: Stage = "unsure" if unsure else "interrupted"
-        reason = why
         if call.effect not in _NEVER_PUT_BACK and to_undo and disturbed:
             stage = "unsure"
             reason = f"{why} and {disturbed} (not put back: {name_some(to_undo)})"
-        elif call.effect == "external" and found:
-            changed = trees.changed_names(session.batch, call.before, found) if call.before else []
-            reason = f"{why} (files changed: {name_some(changed, 40) or 'none'})"
+        else:
+            reason = _with_changed_files(session, call, found, why)
         session.draft.set_pending(replace(call, stage=stage, reason=reason))
         session.draft.drop_copies_of_holds(call.id)  # its child may have gone on to others
     tools = ", ".join(call.tool for call in calls)
     if found and before and to_undo and not disturbed:
         put_back(session, found, before, f"{tools}: {why}; put back {name_some(to_undo)}")
-        if undone := without_spared(session, to_undo):
-            warn(
-                f"{tools} did not finish, so these paths were put back: {name_some(undone)}. "
-                f"The files as found are checkpoint {session.run.id}@{session.seq - 1}."
-            )
+        _warn_of_undone(session, tools, to_undo)
     else:
         _keep_files(session, found, tools, why)
+
+
+def _with_changed_files(session: Session, call: Pending, found: bytes | None, why: str) -> str:
+    """An external call's files stay, and help a person to tell whether it happened."""
+    if call.effect != "external" or not found:
+        return why
+    changed = trees.changed_names(session.batch, call.before, found) if call.before else []
+    return f"{why} (files changed: {name_some(changed, 40) or 'none'})"
+
+
+def _warn_of_undone(session: Session, tools: str, paths: list[str]) -> None:
+    if undone := without_spared(session, paths):
+        warn(
+            f"{tools} did not finish, so these paths were put back: {name_some(undone)}. "
+            f"The files as found are checkpoint {session.run.id}@{session.seq - 1}."
+        )
 
 
 def _keep_files(session: Session, found: bytes | None, tools: str, why: str) -> None:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class Driver:
-    """Whoever calls `advance`: the user's loop, an `Agent`, a worker or a framework."""
+    """Whoever takes the run from step to step, such as the user's loop, an `Agent` or a worker."""
 
     def __init__(self, options: RunOptions) -> None:
         self.policy = LoopPolicy()
