@@ -22,6 +22,7 @@ from support.handlers import HANDLERS
 from support.server import FORMS, Failure, refusing, unpaired
 from support.tools import wait_until
 from waypost._storage import Storage
+from waypost.integrations._calls import _warn_once
 from waypost.testing import Reply
 
 # Each other module of waypost.integrations must have a driver.
@@ -135,6 +136,23 @@ def test_a_call_that_needs_approval_runs_only_after_it(drive, model, store):
     assert (hold.status, keys) == ("needs_approval", [])
     store.approve(RUN, hold.id)
     assert (drive(pay, effects=effects), len(keys)) == ("paid 5", 1)
+
+
+@pytest.mark.parametrize("name", sorted(DRIVERS.keys() - {"loop", "Agent"}))  # those take no `effects`
+def test_a_misspelt_name_in_effects_is_warned_of_once(name, model, store, caplog):
+    pay, _ = payer()
+    _warn_once.cache_clear()
+    effects = {"Pays": {"approve": True}, "another_agents_tool": "read"}
+    assert DRIVERS[name](store, [pay], effects) == "paid 5"
+    (warning,) = (message for message in caplog.messages if message.startswith("effects names"))
+    assert "'Pays', but the tool is called 'pay'" in warning
+
+
+def test_a_name_that_is_only_like_a_declared_tools_is_not_warned_of(drive, model, caplog):
+    pay, _ = payer()
+    _warn_once.cache_clear()
+    assert drive(pay, effects={"pay": "external", "pays": "read"}) == "paid 5"
+    assert not any(message.startswith("effects names") for message in caplog.messages)
 
 
 def test_a_holds_hint_is_tied_to_the_checkpoint_that_it_waits_at(drive, model, store):

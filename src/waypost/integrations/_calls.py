@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import difflib
+import functools
+from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from typing import Any
 
-from waypost._base.errors import UsageError
+from waypost._base.errors import UsageError, warn
 from waypost._effects.tools import AnyTool, Call, Tool
 
 # By tool name: an effect class, or options of `@tool`.
 Effects = Mapping[str, str | Mapping[str, Any]]
 
 _OPTIONS = ("effect", "reconcile", "approve", "key", "timeout", "on_doubt", "version", "retry", "approve_within")
+_ALIKE = 0.8  # by difflib: `refnud` is like `refund`, and `read_file` is not like `edit_file`
 _current: ContextVar[Call | None] = ContextVar("waypost_call", default=None)
 
 
@@ -39,6 +42,25 @@ def declared(effects: Effects | None) -> dict[str, dict[str, Any]]:
             raise UsageError(f"effects[{name!r}]:{str(error).partition(':')[2]}") from None
         found[name] = options
     return found
+
+
+def warn_of_misspellings(effects: Mapping[str, Any], offered: Iterable[str]) -> None:
+    """A name that no tool has is no error: tools come and go, and agents may share one `effects`."""
+    tools = frozenset(offered)
+    if unused := frozenset(effects) - tools:
+        _warn_once(unused, tools.difference(effects))
+
+
+@functools.lru_cache
+def _warn_once(unused: frozenset[str], undeclared: frozenset[str]) -> None:
+    by_lower_case = {tool.lower(): tool for tool in sorted(undeclared)}
+    for name in sorted(map(str, unused)):
+        for near in difflib.get_close_matches(name.lower(), by_lower_case, 1, _ALIKE):
+            tool = by_lower_case[near]
+            warn(
+                f"effects names {name!r:.80}, but the tool is called {tool!r:.80}. So it runs as an undeclared "
+                f"one, and no approval, key or class from effects applies to it. Name {tool!r:.80} in effects."
+            )
 
 
 def is_read(effects: Mapping[str, Mapping[str, Any]], tool: str) -> bool:

@@ -18,7 +18,7 @@ from waypost._dialects import ToolCall
 from waypost._effects.tools import OUTSIDE
 from waypost._runs.calls.async_drive import off_loop
 from waypost._runs.session.events import tell
-from waypost.integrations._calls import Effects, FrameworkCall, declared, is_read
+from waypost.integrations._calls import Effects, FrameworkCall, declared, is_read, warn_of_misspellings
 from waypost.integrations._host import Result, in_thread, name_for
 from waypost.integrations.langgraph._bare_calls import Declaration
 from waypost.integrations.langgraph._direct_writes import DirectWrites
@@ -188,6 +188,10 @@ class WaypostMiddleware(AgentMiddleware[Any, Any, Any]):
         self._declaration.savers.add(saver)
         return threads_of(saver)
 
+    def _check_names(self, request: ModelRequest[Any]) -> None:
+        """A tool that is a dict runs at the provider."""
+        warn_of_misspellings(self._effects, (tool.name for tool in request.tools if not isinstance(tool, dict)))
+
     def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Answer]) -> Answer:
         """Answer `request` with its recorded result, or else run `handler` between an intent and an outcome."""
         with bubbling_up():
@@ -213,6 +217,7 @@ class WaypostMiddleware(AgentMiddleware[Any, Any, Any]):
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
     ) -> ModelResponse[Any]:
         """Check the run's budget, and give each call in `request` a result, before `handler` asks the model."""
+        self._check_names(request)
         config = get_config()["configurable"]
         with bubbling_up(), self._threads(config).use_thread(config["thread_id"]) as thread, bubbling_up():
             if recorded := _recorded_answer(thread, request, config):
@@ -223,6 +228,7 @@ class WaypostMiddleware(AgentMiddleware[Any, Any, Any]):
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]]
     ) -> ModelResponse[Any]:
         """As `wrap_model_call`, for an async graph."""
+        self._check_names(request)
         config = get_config()["configurable"]
         with bubbling_up():
             async with self._threads(config).ause_thread(config["thread_id"]) as thread:

@@ -30,6 +30,7 @@ from agents.tool_context import ToolContext
 from waypost._base.errors import ToolFailed, UsageError, WaypostError
 from waypost._effects.invoke import halt_in
 from waypost._effects.tools import OUTSIDE
+from waypost.integrations._calls import warn_of_misspellings
 from waypost.integrations.openai_agents._intercept import intercept
 
 Declared = dict[str, dict[str, Any]]
@@ -154,6 +155,7 @@ async def _inner_tools(
     for tool in await get_all_tools(*args, **options):
         _check_inner_tool(tool, outer, effects)  # those of its MCP servers are known only now
         tools.append(_as_inner_tool(tool, effects, default) if isinstance(tool, FunctionTool) else tool)
+    warn_of_misspellings(effects, (tool.name for tool in tools if isinstance(tool, FunctionTool)))
     return tools
 
 

@@ -13,7 +13,7 @@ from openai.types.responses import ResponseFunctionToolCall
 
 from waypost._dialects import ToolCall, results_in
 from waypost._runs.calls.async_drive import off_loop
-from waypost.integrations._calls import FrameworkCall
+from waypost.integrations._calls import FrameworkCall, warn_of_misspellings
 from waypost.integrations._host import Host
 from waypost.integrations.openai_agents._context import KeptContext
 from waypost.integrations.openai_agents._invoking import (
@@ -73,7 +73,9 @@ class Guard:
         self.originals[id(guarded)] = original
 
         async def get_all_tools(run_context: RunContextWrapper[Any]) -> list[Any]:
-            return [self._tool(tool) for tool in await original.get_all_tools(run_context)]
+            tools = await original.get_all_tools(run_context)
+            warn_of_misspellings(self._effects, (tool.name for tool in tools if isinstance(tool, FunctionTool)))
+            return [self._tool(tool) for tool in tools]
 
         guarded.get_all_tools = get_all_tools  # type: ignore[method-assign]
         guarded.handoffs = [self.agent(to) if isinstance(to, Agent) else self._handoff(to) for to in original.handoffs]

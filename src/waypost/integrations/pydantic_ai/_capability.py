@@ -30,7 +30,7 @@ from waypost._runs.calls.async_drive import off_loop
 from waypost._runs.options import RunOptions
 from waypost._runs.session.events import tell
 from waypost._runs.session.spending import Spending
-from waypost.integrations._calls import Effects, declared, is_read
+from waypost.integrations._calls import Effects, declared, is_read, warn_of_misspellings
 from waypost.integrations._host import AnyStore, Host, check_setup, hosting, name_for
 from waypost.integrations._program_data import ProgramData
 from waypost.integrations.pydantic_ai._calls import Execution, ToolExecution, WatchedToolset, asked_for_retry
@@ -205,6 +205,7 @@ class _Replay(AbstractCapability[Any]):
 
     async def prepare_tools(self, ctx: RunContext[Any], tool_defs: list[ToolDefinition]) -> list[ToolDefinition]:
         effects = self._given.effects
+        warn_of_misspellings(effects, (tool.name for tool in tool_defs))
         return [t if is_read(effects, t.name) else dataclasses.replace(t, sequential=True) for t in tool_defs]
 
     def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
