@@ -200,6 +200,17 @@ def test_a_large_snapshot_is_announced_before_it_is_stored(store, workspace, mon
     assert caplog.messages == [] and folder_content(workspace) == before
 
 
+def test_files_written_just_before_a_run_are_not_announced_again(store, workspace, monkeypatch, caplog):
+    monkeypatch.setattr(progress, "LARGE_BYTES", 1000)
+    for number in range(5):  # each file is so new that its stamp cannot be trusted yet
+        (workspace / f"new-{number}").write_bytes(noise(str(number), 2000))
+        store.run(f"r{number}", workspace=workspace).close()
+        assert caplog.messages
+        caplog.clear()
+        store.run(f"r{number}").close()
+        assert caplog.messages == []
+
+
 FILLS_ITS_DISK = """
 import json, os, subprocess, sys, waypost
 subprocess.check_call(["mount", "-t", "tmpfs", "-o", "size=24m", "tmpfs", "disk"])

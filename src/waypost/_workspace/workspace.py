@@ -297,7 +297,7 @@ class Workspace:
     def distrust_shortcuts(self) -> None:
         """Make the next snapshot stat every path, and read again what may have been written through a mapping."""
         self._full_scan_due = 0.0
-        if self._unvouched:
+        if self._unvouched or self._unsteady:  # an unsteady file is read again, and would then be unvouched for
             self._mappings_due = 0.0
 
     def close(self) -> None:
