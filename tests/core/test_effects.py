@@ -386,6 +386,11 @@ class TestTimeLimits:
         hold = held_at_once(store, tool(timeout=0.05, reconcile=lambda: None)(hang))
         assert hold.status == "in_doubt" and kinds(store).count("intent") == 1
 
+    @pytest.mark.parametrize("reconcile", [None, lambda: None])
+    def test_its_hold_says_that_it_may_yet_land(self, store, hang, reconcile):
+        hold = held_at_once(store, tool(timeout=0.05, reconcile=reconcile)(hang))
+        assert "it may still be running, and can take effect until its process ends" in hold.reason
+
     def test_an_async_tool_is_cancelled_and_tried_again(self, store):
         keys = []
 

@@ -329,6 +329,8 @@ def _after_failure(
         return conclude(session, job.call, pending, "failed", why)
     assert pending
     why = f"it failed with {why:.500}"
+    if outcome.still_running:  # whoever checks now would find nothing, and run it a second time
+        why += " (it may still be running, and can take effect until its process ends)"
     job.facts.not_found = False
     if retry or number >= ATTEMPTS:
         _give_up(session, pending, outcome, f"{why} on attempt {max(number, pending.tries + 1)}")
