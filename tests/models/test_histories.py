@@ -8,6 +8,7 @@ import waypost
 from support.core import kinds
 from support.replies import Canned, history, response
 from waypost import Agent, WaypostError
+from waypost._dialects import join_results
 from waypost._dialects.complaints import Complaint, RequestRefused
 
 look = waypost.tool(effect="read", name="look")(lambda: "")
@@ -125,3 +126,11 @@ def test_a_count_that_falls_because_reasoning_is_dropped_is_no_truncation(store)
             run.append(response("anthropic", "Thought.", tokens=(tokens, 5)))
             assert not run.advance()
             run.send("More.")
+
+
+@pytest.mark.parametrize("other", [{"role": "user", "parts": [{"text": "Hi."}]}, {"role": "user", "content": "Hi."}])
+def test_no_dialect_joins_a_message_that_has_no_blocks(other):
+    results = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": "1"}]}
+    assert join_results(other, results) is None
+    assert join_results(results, other) is None
+    assert join_results(results, results) == {"role": "user", "content": results["content"] * 2}

@@ -102,6 +102,8 @@ class AnthropicMessages:
         """All the results for a reply go in one message, ahead of any other blocks."""
         if later.get("role") != "user" or earlier.get("role") != "user":
             return None
+        if type(earlier.get("content")) is not list or type(later.get("content")) is not list:
+            return None
         blocks = [*earlier["content"], *later["content"]]
         blocks.sort(key=lambda block: kind_of(block) != "tool_result")
         return earlier | {"content": blocks}
