@@ -43,7 +43,7 @@ class _Auditor:
             self._opened = None
             call = detail[0]
             self._calls.discard(call.id)
-            tool = session.driver.toolkit.by_name.get(call.tool) if session.driver.toolkit else None
+            tool = session.driver.tool_named(call.tool)
             if tool and tool.effect in ("read", "workspace"):
                 allowed = f"{session.workspace.path}/" if session.workspace and tool.effect == "workspace" else "\0"
                 paths = [p for p, was in opened.items() if _stamp(p) not in (was, None) and not p.startswith(allowed)]

@@ -120,7 +120,7 @@ def _note_result(session: Session, call: ToolCall, status: CallStatus) -> None:
     if call.id in failed_commands and status == "done":
         status = "failed"
     failed_commands.discard(call.id)
-    tool = session.driver.toolkit.by_name.get(call.tool) if session.driver.toolkit else None
+    tool = session.driver.tool_named(call.tool)
     is_ours = tool is not None and is_bookkeeping(tool)
     if is_ours or status != "done":
         session.draft.note_result(call.provider_id, status, is_bookkeeping=is_ours)

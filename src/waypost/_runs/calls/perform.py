@@ -23,11 +23,8 @@ from waypost._runs.session.marks import latest_marked, mark_for
 from waypost._runs.session.session import Session
 
 
-class Performed:
-    """A memo of the session: the effects that this program has asked for."""
-
-    def __init__(self) -> None:
-        self.ids: set[str] = set()
+class Performed(set[str]):
+    """A memo of the session: the ids of the effects that this program has asked for."""
 
 
 def job_from_code(session: Session, name: str, tool: AnyTool, arguments: dict[str, Any]) -> CallJob:
@@ -41,7 +38,7 @@ def job_from_code(session: Session, name: str, tool: AnyTool, arguments: dict[st
     business = mark_for("performed", [tool.name, name, scope] if scope else [tool.name, name])
     claim_name(session, name, "perform")
     id = markers.performed_id(business[-12:])
-    session.memos[Performed].ids.add(id)
+    session.memos[Performed].add(id)
     job = CallJob(session, ToolCall(id, None, tool.name, arguments, ""), tool)
     job.business = business
     return job
@@ -90,7 +87,7 @@ def hold_forgotten_effects(session: Session) -> None:
         return
     performed = session.memos[Performed]
     pendings = session.fold.progress.pending
-    unasked = [p for p in pendings if markers.is_performed(p.id) and p.id not in performed.ids and p.effect in OUTSIDE]
+    unasked = [p for p in pendings if markers.is_performed(p.id) and p.id not in performed and p.effect in OUTSIDE]
     has_gone_past = session.fold.progress.turn > session.memos[Opening].turn
     reasons = []
     for pending in unasked:

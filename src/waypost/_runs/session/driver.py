@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from waypost._dialects import ToolCall
 from waypost._effects.results import SHOWN_CHARACTERS
 from waypost._effects.toolkit import Toolkit
+from waypost._effects.tools import AnyTool
 from waypost._journal.extensions import plugged_in
 from waypost._journal.kinds import CallStatus
 from waypost._journal.records import Setup
@@ -38,6 +39,9 @@ class Driver:
         self.model = model
         if model:
             self.hands_over = True
+
+    def tool_named(self, name: str) -> AnyTool | None:
+        return self.toolkit.by_name.get(name) if self.toolkit else None
 
 
 class LoopPolicy:

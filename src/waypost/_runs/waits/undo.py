@@ -128,7 +128,7 @@ def _undo_all(
 def _undo_one(session: Session, tool: AnyTool, effect: Known, result: Any, *, may_pause: bool) -> Steps[None]:
     business = mark_for("undo", effect.key)
     id = markers.performed_id(business[-12:])
-    session.memos[Performed].ids.add(id)
+    session.memos[Performed].add(id)
     earlier = session.ledger.of_business(business, session.head)
     if earlier and earlier.status == "done":
         return
