@@ -8,6 +8,7 @@ import waypost
 from support.core import results
 from support.tools import reply, wait_until
 from waypost import AsyncStore, RunWaiting, tool
+from waypost.testing import ScriptedModel
 
 
 def test_the_names_are_the_same():
@@ -96,26 +97,41 @@ def before_a_tool_thread_starts(monkeypatch, action):
     monkeypatch.setattr(threading.Thread, "start", start_later)
 
 
-def test_the_loop_runs_on_while_a_tool_waits_for_its_thread(monkeypatch):
+def answers_of_the_loop(monkeypatch):
+    """Whether the running loop answered, each time that a thread was about to start."""
+    loop = asyncio.get_running_loop()
     answers = []
 
+    def ask_the_loop():
+        answered = threading.Event()
+        loop.call_soon_threadsafe(answered.set)
+        answers.append(answered.wait(20))
+
+    before_a_tool_thread_starts(monkeypatch, ask_the_loop)
+    return answers
+
+
+def test_the_loop_runs_on_while_a_tool_waits_for_its_thread(monkeypatch):
     @tool(effect="external")
     def pay():
         return "paid"
 
     async def main():
-        loop = asyncio.get_running_loop()
+        answers = answers_of_the_loop(monkeypatch)
+        assert await call_once(pay) == ["paid"]
+        assert answers == [True]
 
-        def ask_the_loop():
-            answered = threading.Event()
-            loop.call_soon_threadsafe(answered.set)
-            answers.append(answered.wait(20))
+    asyncio.run(main())
 
-        before_a_tool_thread_starts(monkeypatch, ask_the_loop)
-        return await call_once(pay)
 
-    assert asyncio.run(main()) == ["paid"]
-    assert answers == [True]
+def test_the_loop_runs_on_while_an_agent_waits_for_its_thread(monkeypatch, store):
+    async def main():
+        answers = answers_of_the_loop(monkeypatch)
+        view = await waypost.Agent(ScriptedModel(["Done."]), store=store).arun("r", goal="Go.")
+        assert view.status == "done"
+        assert set(answers) == {True}
+
+    asyncio.run(main())
 
 
 def test_a_thread_that_cannot_start_fails_its_call_and_no_later_one(monkeypatch):

@@ -10,7 +10,7 @@ from collections.abc import AsyncGenerator, Callable, Generator
 
 from waypost._agent.events import Event
 from waypost._base.errors import RunPaused
-from waypost._base.threads import on_thread
+from waypost._base.threads import on_thread_soon
 from waypost._runs.access import session_of
 from waypost._runs.api.run import Run
 from waypost._runs.calls.async_drive import to_the_end
@@ -29,7 +29,7 @@ class _Bridge:
         self._opened = opened
         self._event_loop = asyncio.get_running_loop()
         self._left = threading.Event()
-        self.finished = asyncio.wrap_future(on_thread(self._work))
+        self.finished = asyncio.wrap_future(on_thread_soon(self._work))
         self.finished.add_done_callback(lambda _: self.events.put_nowait(None))
 
     def _work(self) -> None:

@@ -17,7 +17,7 @@ from temporalio.service import RPCError, RPCStatusCode
 from temporalio.worker import Worker as TemporalWorker
 
 from waypost._base.errors import LeaseLost, RunBusy, WaypostError, describe, warn
-from waypost._base.threads import on_thread
+from waypost._base.threads import on_thread_soon
 from waypost._fleet.connection import Temporal
 from waypost._fleet.endings import AGAIN
 from waypost._fleet.evaluations import AttemptDriver
@@ -107,7 +107,7 @@ class Worker(ABC):
             raise _later("An earlier stint is still ending.")
         stop = StopRequest()
         self._stops[key] = stop
-        ending = asyncio.wrap_future(on_thread(lambda: work(stop)))
+        ending = asyncio.wrap_future(on_thread_soon(lambda: work(stop)))
         cancelled = False
         try:
             while not ending.done():

@@ -11,7 +11,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 from waypost._base.retry import POLL_SECONDS, await_while_busy
 from waypost._base.secrets import SecretSource
-from waypost._base.threads import on_thread
+from waypost._base.threads import on_thread_soon
 from waypost._effects.toolkit import Offered, Toolkit
 from waypost._effects.tools import AnyTool
 from waypost._runs import assumptions
@@ -228,7 +228,8 @@ class AsyncStore:
 
         stop = threading.Event()
         worker = Worker(await off_loop(self._opened), handler, on_hold, queue, slots, asyncio.get_running_loop())
-        await to_the_end(asyncio.wrap_future(on_thread(lambda: worker.work(stop, until_idle=until_idle))), stop.set)
+        working = on_thread_soon(lambda: worker.work(stop, until_idle=until_idle))
+        await to_the_end(asyncio.wrap_future(working), stop.set)
 
     submit = _of_store(Store.submit)
     send = _of_store(Store.send)
