@@ -365,9 +365,11 @@ class TestWaits:
         assert (drive(text="Well?"), store.read(RUN).open_calls) == ("Hello.", [])
 
     def test_a_cancel_stops_the_run_before_its_next_effect(self, drive, serve, store):
+        cancels = [RUN]  # one only: an Agent may pause before the reply comes, and then asks for it again
+
         def cancel_and_pay(prompt):
-            if not prompt.results:
-                store.cancel(RUN)
+            if cancels:
+                store.cancel(cancels.pop())
             return pay_then_report(prompt)
 
         serve(cancel_and_pay)
